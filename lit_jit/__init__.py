@@ -1,0 +1,62 @@
+"""Compile Lightning training with one line, and prove that it compiled."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lit_jit import optim
+    from lit_jit.data.hf_datamodule import HFDatasetDataModule
+    from lit_jit.data.sample import sample_path
+    from lit_jit.data.sft_datamodule import SFTDataModule, SquadDataModule
+    from lit_jit.jit.callback import JitTransform
+    from lit_jit.jit.config import JitConfig
+    from lit_jit.lm.causal_lm import CausalLM
+    from lit_jit.lm.lora import LoRA
+    from lit_jit.train.checkpoints import Checkpoints
+    from lit_jit.train.cli import run_recipe
+    from lit_jit.train.finetune import finetune
+    from lit_jit.train.recipe import finetune_config
+
+__all__ = [
+    "CausalLM",
+    "Checkpoints",
+    "HFDatasetDataModule",
+    "JitConfig",
+    "JitTransform",
+    "LoRA",
+    "SFTDataModule",
+    "SquadDataModule",
+    "finetune",
+    "finetune_config",
+    "optim",
+    "run_recipe",
+    "sample_path",
+]
+
+# Loaded on first use, so that the callback does not pay for transformers, nor `--help` for torch.
+_HOMES = {
+    "CausalLM": "lm.causal_lm",
+    "Checkpoints": "train.checkpoints",
+    "HFDatasetDataModule": "data.hf_datamodule",
+    "JitConfig": "jit.config",
+    "JitTransform": "jit.callback",
+    "LoRA": "lm.lora",
+    "SFTDataModule": "data.sft_datamodule",
+    "SquadDataModule": "data.sft_datamodule",
+    "finetune": "train.finetune",
+    "finetune_config": "train.recipe",
+    "run_recipe": "train.cli",
+    "sample_path": "data.sample",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return import_module("lit_jit.optim")
+    if name in _HOMES:
+        return getattr(import_module(f"lit_jit.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'lit_jit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""source -> examples -> tokens -> rows -> batches, and the datamodules around them."""

@@ -1,0 +1,112 @@
+"""JSON and JSON Lines, whichever the file turns out to be. Numbers stay as they were typed."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lit_jit.data.errors import DataError, too_deep
+from lit_jit.data.readers.base import Located, Reading, column_key
+from lit_jit.data.readers.text import text_file
+
+_SPACE = re.compile(r"[\s\ufeff]*")
+
+
+class _RepeatedKey(ValueError):
+    pass
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        seen: set[str] = set()
+        raise _RepeatedKey(next(key for key, _ in pairs if key in seen or seen.add(key)))  # type: ignore[func-returns-value]
+    return result
+
+
+# NaN is how Python and pandas write a missing value. strict=False admits line breaks typed inside a string.
+_DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
+)
+
+
+def parse_cell(text: str, where: str) -> Any:
+    """A list or an object that a spreadsheet keeps in one cell."""
+    value, end = _decode(text, _skip(text, 0), where, None)
+    if _skip(text, end) < len(text):
+        raise DataError(f"{where}: text follows the JSON in a cell. Remove it.")
+    return value
+
+
+def read_json(path: Path, reading: Reading) -> Iterator[Located]:
+    for value, where in _values(path, reading):
+        if not isinstance(value, dict):
+            raise DataError(f"{where}: a row must be an object with named fields, such as {{\"prompt\": ...}}.")
+        lists = [v for v in value.values() if isinstance(v, list) and v and all(isinstance(row, dict) for row in v)]
+        if len(lists) == 1 and not _wanted(value, reading) and _wanted(lists[0][0], reading):  # {"data": [rows]}
+            yield from ((row, f"{path}, row {number}") for number, row in enumerate(lists[0], 1))
+        else:
+            yield value, where
+
+
+def _wanted(row: dict[str, Any], reading: Reading) -> bool:
+    return reading.is_header([column_key(name) for name in row])
+
+
+def _values(path: Path, reading: Reading) -> Iterator[tuple[Any, str]]:
+    with text_file(path, reading).open() as stream:
+        for number, line in enumerate(stream, 1):
+            start = _skip(line, 0)
+            if start == len(line):
+                continue
+            try:
+                # One object a line streams. Anything else is a document, parsed as a whole.
+                value, end = _DECODER.raw_decode(line, start) if line[start] == "{" else (None, 0)
+            except (ValueError, RecursionError):
+                end = 0
+            if not end or _skip(line, end) < len(line):
+                yield from _document(line + stream.read(), str(path), number)
+                return
+            del line  # it may be the whole file
+            yield value, f"{path}, line {number}"
+
+
+def _document(text: str, name: str, first_line: int) -> Iterator[tuple[Any, str]]:
+    """Objects in a row or in an array, one at a time."""
+    position, number, line, counted = _skip(text, 0), 0, first_line, 0
+    in_array = False
+    while position < len(text):
+        if text[position] == ("]" if in_array else "["):
+            in_array = not in_array
+            position = _skip(text, position + 1)
+            continue
+        number, line, counted = number + 1, line + text.count("\n", counted, position), position
+        value, position = _decode(text, position, name, first_line)
+        yield value, f"{name}, row {number} (line {line})"
+        position = _skip(text, position)
+        if text.startswith(",", position):
+            position = _skip(text, position + 1)
+    if in_array:
+        raise DataError(f"{name} ends inside its array, after row {number}. It was cut short; fetch or export it again.")
+
+
+def _skip(text: str, position: int) -> int:
+    return _SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+
+def _decode(text: str, position: int, name: str, first_line: int | None) -> tuple[Any, int]:
+    def place(at: int) -> str:
+        return name if first_line is None else f"{name}, line {first_line + text.count(chr(10), 0, at)}"
+
+    try:
+        return _DECODER.raw_decode(text, position)
+    except RecursionError:
+        raise too_deep(place(position)) from None
+    except _RepeatedKey as error:
+        raise DataError(f"{place(position)}: the key {error.args[0]!r} appears twice in one object. Keep one.") from None
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"{place(position)}: not valid JSON ({error.msg.removesuffix(' at')} at {place(error.pos).rpartition(', ')[2]}, "
+            f"column {error.colno}). Mend it, or export the file again."
+        ) from None

@@ -1,0 +1,1 @@
+"""The callback. It knows nothing of the rest of the package."""

@@ -1,0 +1,37 @@
+"""One file per compiler, each a `Backend`, imported only when chosen."""
+
+from importlib import import_module
+from importlib.util import find_spec
+
+from lit_jit.jit.backends.base import Backend, Sink
+from lit_jit.jit.config import JitConfig, backend_name
+from lit_jit.jit.errors import MissingBackendError
+
+# name: (file, class, modules it needs, what installs them)
+_BACKENDS = {
+    "torch": ("inductor", "TorchBackend", (), ""),
+    "thunder": ("thunder", "ThunderBackend", ("thunder",), "pip install lightning-thunder==0.2.6"),
+    "onnxruntime": (
+        "onnxruntime",
+        "OnnxRuntimeBackend",
+        ("onnxruntime", "onnx", "onnxscript"),
+        "pip install onnxruntime onnx onnxscript (the extra lit_jit[onnxruntime])",
+    ),
+}
+
+
+def _backend_class(config: JitConfig) -> type[Backend]:
+    name = str(backend_name(config))
+    file, class_name, needs, command = _BACKENDS[name]
+    if missing := [module for module in needs if find_spec(module) is None]:
+        raise MissingBackendError(f"The {name} backend needs {missing[0]}, which is not installed. Run: {command}")
+    return getattr(import_module(f"{__name__}.{file}"), class_name)
+
+
+def check_backend(config: JitConfig) -> None:
+    """Stop now if the backend is missing or its options are wrong, so that neither passes for a compile failure."""
+    _backend_class(config).check(config)
+
+
+def make_backend(config: JitConfig, sink: Sink) -> Backend:
+    return _backend_class(config)(config, sink)

@@ -1,0 +1,80 @@
+"""torch.compile: inductor, or whichever backend `torch_kwargs` names."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from lit_jit.jit.backends.base import Backend, Sink
+from lit_jit.jit.config import JitConfig
+from lit_jit.jit.errors import JitConfigError, brief
+
+
+class TorchBackend(Backend):
+    def __init__(self, config: JitConfig, sink: Sink) -> None:
+        super().__init__(config, sink)
+        self._compiler = _compiler(config.torch_kwargs)
+        self.name = self._compiler.compiler_name
+        self.dynamo_options = {k: v for k, v in config.torch_kwargs.items() if k not in ("backend", "mode", "options")}
+
+    @classmethod
+    def check(cls, config: JitConfig) -> None:
+        known = set(inspect.signature(torch.compile).parameters) - {"model"}
+        if unknown := sorted(config.torch_kwargs.keys() - known):
+            raise JitConfigError(f"torch_kwargs has {unknown[0]!r}, but torch.compile takes {', '.join(sorted(known))}.")
+        try:
+            _compiler(config.torch_kwargs)
+        except RuntimeError as error:
+            raise JitConfigError(f"torch.compile refuses torch_kwargs={config.torch_kwargs}: {brief(error)}") from None
+
+    def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        with self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext():
+            return self._compiler(graph, inputs)
+
+    @contextmanager
+    def _dumping(self) -> Iterator[None]:
+        from torch._inductor.graph import GraphLowering  # its hook sees generated code on cache hits too
+
+        parts = itertools.count()
+
+        def save(code: str) -> None:
+            if path := self.sink.dump_path(f"inductor{next(parts)}.py"):
+                path.write_text(code, encoding="utf-8")
+
+        before, GraphLowering.save_output_code = GraphLowering.save_output_code, save
+        try:
+            yield
+        finally:
+            GraphLowering.save_output_code = before
+
+
+def _compiler(kwargs: dict[str, Any]) -> Any:
+    """The object that torch.compile would call. It has no public name, and we must wrap it to count graphs."""
+    backend, mode, options, dynamic = (kwargs.get(key) for key in ("backend", "mode", "options", "dynamic"))
+    if backend in (None, "inductor"):
+        return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+    return torch._TorchCompileWrapper(backend, mode, options, dynamic)
+
+
+def uses_cuda_graphs(config: JitConfig) -> bool:
+    kwargs = config.torch_kwargs
+    return (
+        kwargs.get("mode") in ("reduce-overhead", "max-autotune")
+        or kwargs.get("backend") == "cudagraphs"
+        or bool((kwargs.get("options") or {}).get("triton.cudagraphs"))
+    )
+
+
+def check_accumulation(config: JitConfig, accumulate: int, device: torch.device) -> None:
+    # reduce-overhead is refused on a CPU too, so that a smoke test there finds it before the GPU run does.
+    applies = device.type == "cuda" or config.torch_kwargs.get("mode") == "reduce-overhead"
+    if accumulate > 1 and applies and uses_cuda_graphs(config):
+        raise JitConfigError(
+            f"CUDA graphs (mode='reduce-overhead' or 'max-autotune') cannot be used with gradient accumulation "
+            f"(accumulate_grad_batches={accumulate}): each replay overwrites the memory that holds the earlier "
+            "batch's gradients. Use accumulate_grad_batches=1, the default mode, or 'max-autotune-no-cudagraphs'."
+        )

@@ -1,0 +1,118 @@
+"""What was really compiled, as plain data."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass
+class ModuleReport:
+    """One module, or several equal ones that share their graphs."""
+
+    kind: str
+    backend: str
+    calls: dict[str, int] = field(default_factory=dict)  # by module path
+    eager_calls: int = 0
+    graphs: int = 0
+    graph_breaks: list[str] = field(default_factory=list)
+    recompiles: list[str] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+    compile_seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)  # the backend's own figures
+    verify: dict[str, Any] | None = None
+
+    @property
+    def label(self) -> str:
+        first = next(iter(self.calls), self.kind)
+        return f"{first} ({self.kind})" if len(self.calls) < 2 else f"{first}, ... ({len(self.calls)} x {self.kind})"
+
+    def remarks(self) -> list[str]:
+        remarks = [f"graph break: {text}" for text in self.graph_breaks]
+        remarks += [f"recompile: {text}" for text in self.recompiles]
+        remarks += [f"fallback: {text}" for text in self.fallbacks]
+        if idle := [name for name, count in self.calls.items() if not count]:
+            remarks.append(
+                f"selected but never called: {', '.join(idle)}. "
+                "Call module(x); module.forward(x) and other methods bypass compiling."
+            )
+        if self.verify:
+            remarks.append(f"verify: {self.verify['result']}")
+        return remarks + self.notes + [f"{key}: {value}" for key, value in self.details.items()]
+
+
+@dataclass
+class JitReport:
+    """Totals and per-module detail. `graphs` counts graphs that a backend compiled, on this rank."""
+
+    modules: list[ModuleReport] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def graphs(self) -> int:
+        return sum(module.graphs for module in self.modules)
+
+    @property
+    def graph_breaks(self) -> int:
+        return sum(len(module.graph_breaks) for module in self.modules)
+
+    @property
+    def recompiles(self) -> int:
+        return sum(len(module.recompiles) for module in self.modules)
+
+    @property
+    def fallbacks(self) -> int:
+        return sum(len(module.fallbacks) for module in self.modules)
+
+    @property
+    def compile_seconds(self) -> float:
+        return sum(module.compile_seconds for module in self.modules)
+
+    def to_dict(self) -> dict[str, Any]:
+        modules = [
+            asdict(module) | {"never_called": [name for name, count in module.calls.items() if not count]}
+            for module in self.modules
+        ]
+        return totals(self) | {"modules": modules, "notes": list(self.notes), "verify": self._payback()}
+
+    def _payback(self) -> dict[str, Any] | None:
+        timed = [module.verify for module in self.modules if module.verify and "calls_per_step" in module.verify]
+        eager = sum(check["eager_seconds"] * check["calls_per_step"] for check in timed)
+        compiled = sum(check["compiled_seconds"] * check["calls_per_step"] for check in timed)
+        if not compiled:
+            return None
+        step = math.ceil(self.compile_seconds / (eager - compiled)) if eager > compiled else None
+        return {"speedup": eager / compiled, "break_even_step": step}
+
+    def __str__(self) -> str:
+        width = max([len(module.label) for module in self.modules] + [6])
+        lines = [headline(self)]
+        if self.modules:
+            lines.append(f"{'module':{width}}  backend      graphs  breaks  recompiles  fallbacks  seconds")
+        for m in self.modules:
+            lines.append(
+                f"{m.label:{width}}  {m.backend:11}  {m.graphs:6}  {len(m.graph_breaks):6}  {len(m.recompiles):10}"
+                f"  {len(m.fallbacks):9}  {m.compile_seconds:7.1f}"
+            )
+            remarks = m.remarks()
+            if len(remarks) > 10:
+                remarks[5:-4] = [f"... and {len(remarks) - 9} more in report.to_dict()"]
+            lines += [f"  - {remark}" for remark in remarks]
+        if payback := self._payback():
+            step = payback["break_even_step"]
+            pays = "never pays for itself" if step is None else f"pays for itself at step {step}"
+            lines.append(f"The compiled modules run at {payback['speedup']:.2f}x eager speed; compiling {pays}.")
+        return "\n".join(lines + self.notes)
+
+
+def totals(report: JitReport) -> dict[str, Any]:
+    names = ("graphs", "graph_breaks", "recompiles", "fallbacks", "compile_seconds")
+    return {name: getattr(report, name) for name in names}
+
+
+def headline(report: JitReport) -> str:
+    modules = sum(len(module.calls) for module in report.modules if module.graphs)
+    return (
+        f"JitTransform: {report.graphs} graph(s) for {modules} module(s) in {report.compile_seconds:.1f} s; "
+        f"{report.graph_breaks} break(s), {report.recompiles} recompile(s), {report.fallbacks} fallback(s)."
+    )

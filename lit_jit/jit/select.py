@@ -1,0 +1,111 @@
+"""Which modules a selector names, and which of them can share one compile."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from lit_jit.jit.errors import JitConfigError
+
+Named = list[tuple[str, nn.Module]]
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+# Nested blocks stand in for their parents only if they leave little of the parents uncompiled.
+_MIN_COVER = 2 / 3
+
+
+def select(pl_module: nn.Module, selector: str | None) -> Named:
+    """The modules that `selector` names, each once, with their paths from `pl_module`."""
+    inner = _inner_modules(pl_module)
+    if selector in ("", "*", None):
+        found = inner
+    elif selector == "@blocks":
+        found = [block for name, module in inner for block in _blocks(name, module) or [(name, module)]]
+    else:
+        # With several inner modules, users also name one of them: "generator", "encoder.layers.*".
+        found = _follow(inner, str(selector)) or _follow([("", pl_module)], str(selector))
+    found = list({id(module): (name, module) for name, module in reversed(_callable(found))}.values())[::-1]
+    if not found:
+        paths = [path for _, module in inner for path, _ in module.named_modules() if path and path.count(".") < 2]
+        raise JitConfigError(
+            f"module_selector={selector!r} matches nothing in {', '.join(name for name, _ in inner)}. "
+            f"Use '@blocks', '' for all of it, or one of its paths: {', '.join(paths[:12]) or '(it has no children)'}."
+        )
+    return found
+
+
+def structure(module: nn.Module) -> Hashable:
+    """Equal for modules that one graph is likely to serve. Dynamo's guards still have the last word."""
+    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    return (
+        type(module),
+        module.extra_repr(),
+        tuple((name, None if nn.parameter.is_lazy(t) else (t.shape, t.dtype)) for name, t in tensors),
+        tuple((name, structure(child)) for name, child in module.named_children()),
+    )
+
+
+def _inner_modules(pl_module: nn.Module) -> Named:
+    for name in ("module", "model"):
+        if isinstance(module := getattr(pl_module, name, None), nn.Module):
+            return [(name, module)]
+    children = [(name, child) for name, child in pl_module.named_children() if _size([child])]
+    if not children:
+        raise JitConfigError(
+            f"{type(pl_module).__name__} has no submodule to compile. "
+            "Keep the network at `self.model` or `self.module`, built in __init__ or configure_model."
+        )
+    return children
+
+
+def _children(name: str, module: nn.Module) -> Named:
+    return [(f"{name}.{key}".lstrip("."), child) for key, child in module.named_children()]
+
+
+def _follow(found: Named, path: str) -> Named:
+    for pattern in path.split("."):
+        children = [child for name, module in found for child in _children(name, _unwrapped(module))]
+        found = [(name, child) for name, child in children if fnmatchcase(name.rpartition(".")[2], pattern)]
+    return found
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)  # a selector reads the same through torch.compile's wrapper
+
+
+def _callable(found: Named) -> Named:
+    """Nobody calls a ModuleList, so it stands for its members."""
+    result: Named = []
+    for name, module in found:
+        has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+        result += [(name, module)] if has_forward else _callable(_children(name, module))
+    return result
+
+
+def _blocks(name: str, module: nn.Module) -> Named:
+    children = _children(name, module)
+    classes = Counter(type(child) for _, child in children if _has_layers(child))
+    repeated = [
+        (path, child)
+        for path, child in children
+        if isinstance(module, _CONTAINERS) and classes[type(child)] > 1 and _has_layers(child)
+    ]
+    inside = {path: _blocks(path, child) for path, child in children}
+    nested = [block for path, _ in repeated for block in inside.pop(path)]
+    covers = _size(m for _, m in nested) >= _MIN_COVER * _size(m for _, m in repeated)
+    level = nested if nested and covers and _cost(nested) < _cost(repeated) else repeated
+    return level + [block for blocks in inside.values() for block in blocks]
+
+
+def _has_layers(module: nn.Module) -> bool:
+    return any(name != "parametrizations" for name, _ in module.named_children())
+
+
+def _size(modules: Iterable[nn.Module]) -> int:
+    return sum(1 if nn.parameter.is_lazy(p) else p.numel() for module in modules for p in module.parameters())
+
+
+def _cost(blocks: Named) -> int:
+    """Layers that the compiler must trace, given that equal blocks share the work."""
+    return sum({structure(module): len(list(module.modules())) for _, module in blocks}.values())

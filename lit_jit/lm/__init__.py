@@ -1,0 +1,1 @@
+"""CausalLM: attention over packed rows, the loss, LoRA, generation and scoring, export."""

@@ -1,0 +1,5 @@
+"""What the model layer raises."""
+
+
+class ModelError(ValueError):
+    """The model or its settings cannot be used as given."""

@@ -1,0 +1,65 @@
+"""Loads a model for training."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from lit_jit.lm.errors import ModelError
+from lit_jit.lm.lora import base_of
+
+
+def base_name(model: str | os.PathLike) -> str:
+    """What an adapter folder was trained on. Any other name is its own base."""
+    config = Path(model, "adapter_config.json")
+    if not config.is_file():
+        return os.fspath(model)
+    if not (name := json.loads(config.read_text(encoding="utf-8")).get("base_model_name_or_path")):
+        raise ModelError(f"{config} names no base model. Load it with PeftModel.from_pretrained, and pass that.")
+    return name
+
+
+def load_model(model: Any, trust_remote_code: bool) -> Any:
+    if isinstance(model, str | os.PathLike):
+        model = _from_name(model, trust_remote_code)
+    if not isinstance(base_of(model), PreTrainedModel) or model.config.is_encoder_decoder or not model.can_generate():
+        raise ModelError(f"{type(model).__name__} is no causal language model. Give a name, a folder or a ...ForCausalLM.")
+    if getattr(model, "is_quantized", False):
+        raise ModelError("Quantized models are not supported. Use the unquantized weights, with LoRA to save memory.")
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.config._attn_implementation = "eager"  # SDPA drops the cap without a word
+    return model
+
+
+def set_precision(model: Any, frozen_bf16: bool) -> None:
+    """Trained weights are fp32, because bf16 rounds small updates away."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype.itemsize < 4:
+            parameter.data = parameter.data.float()
+        elif frozen_bf16 and not parameter.requires_grad:
+            parameter.data = parameter.data.bfloat16()
+
+
+def _from_name(name: str | os.PathLike, trust_remote_code: bool) -> Any:
+    base = base_name(name)
+    # An absolute path lets a saved adapter find its base from any folder.
+    source = str(Path(base).resolve()) if Path(base).exists() else base
+    try:
+        model, info = AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    except Exception as error:  # the hub client, safetensors and transformers share no base class
+        if "trust_remote_code" in str(error):
+            raise ModelError(f"{base} comes with code of its own. If you trust it, set trust_remote_code=True.") from None
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"The model {base} did not load: {reason} Give a hub id or a folder with a causal LM.") from None
+    if missing := sorted(info["missing_keys"]):
+        raise ModelError(f"{base} has no weights for {missing[0]}, which would start random. Use a causal LM's checkpoint.")
+    if base != os.fspath(name):
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, os.fspath(name), is_trainable=True)
+    return model

@@ -1,0 +1,123 @@
+"""Optimizer recipes. Each function returns an unbuilt `fdl.Config` for `finetune(optim=...)` or `CausalLM(optim=...)`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import fiddle as fdl
+import torch
+
+__all__ = [
+    "pytorch_adam_with_cosine_annealing",
+    "pytorch_adam_with_flat_lr",
+    "pytorch_sgd_with_cosine_annealing",
+    "pytorch_sgd_with_flat_lr",
+]
+
+
+def pytorch_sgd_with_flat_lr(lr: float = 1e-5, wd: float = 1e-4) -> fdl.Config:
+    """SGD at a constant rate."""
+    return fdl.Config(_Optimizer, "sgd", lr, wd)
+
+
+def pytorch_sgd_with_cosine_annealing(
+    warmup_steps: float = 0, constant_steps: int = 0, max_lr: float = 1e-5, min_lr: float | None = None, wd: float = 1e-4
+) -> fdl.Config:
+    """SGD on the schedule of `pytorch_adam_with_cosine_annealing`."""
+    return fdl.Config(_Optimizer, "sgd", max_lr, wd, "cosine", warmup_steps, constant_steps, min_lr)
+
+
+def pytorch_adam_with_flat_lr(lr: float = 1e-5, weight_decay: float = 0.01) -> fdl.Config:
+    """Fused AdamW at a constant rate, with no weight decay on norms and biases."""
+    return fdl.Config(_Optimizer, "adam", lr, weight_decay)
+
+
+def pytorch_adam_with_cosine_annealing(
+    warmup_steps: float = 0,
+    constant_steps: int = 0,
+    max_lr: float = 1e-5,
+    min_lr: float | None = None,
+    weight_decay: float = 0.01,
+) -> fdl.Config:
+    """Fused AdamW, with no weight decay on norms and biases.
+
+    The rate rises to `max_lr` over `warmup_steps` (below 1: a share of the run), follows a cosine down to `min_lr`
+    (default: a tenth of `max_lr`), and stays there for the last `constant_steps`.
+    """
+    return fdl.Config(_Optimizer, "adam", max_lr, weight_decay, "cosine", warmup_steps, constant_steps, min_lr)
+
+
+@dataclass
+class _Optimizer:
+    """Called with a LightningModule, returns what its `configure_optimizers` should."""
+
+    optimizer: str
+    lr: float
+    weight_decay: float
+    schedule: str = "flat"
+    warmup_steps: float = 0
+    constant_steps: int = 0
+    min_lr: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "weight_decay", "warmup_steps", "constant_steps", "min_lr"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise ValueError(f"{name} is {getattr(self, name)}. Give a number from 0 up.")
+        if (self.min_lr or 0) > self.lr:
+            raise ValueError(f"min_lr={self.min_lr} is above the peak rate {self.lr}. Lower it.")
+
+    def __call__(self, module: Any) -> Any:
+        optimizer = self._make([p for p in module.parameters() if p.requires_grad])
+        if self.schedule == "flat":
+            return optimizer
+        total = module.trainer.estimated_stepping_batches
+        if not 0 <= total < math.inf:
+            raise ValueError("A cosine schedule needs to know the end of the run. Set max_steps or max_epochs.")
+        warmup = round(self.warmup_steps * total if self.warmup_steps < 1 else self.warmup_steps)
+        floor = 0.1 if self.min_lr is None else self.min_lr / (self.lr or 1)
+
+        def factor(step: int) -> float:
+            if step < warmup:
+                return (step + 1) / (warmup + 1)
+            progress = min((step - warmup) / max(total - warmup - self.constant_steps, 1), 1)
+            return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": _Schedule(optimizer, factor), "interval": "step"}}
+
+    def _make(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        if self.optimizer == "sgd":
+            return torch.optim.SGD(parameters, self.lr, weight_decay=self.weight_decay)
+        groups = [
+            {"params": [p for p in parameters if p.dim() > 1], "weight_decay": self.weight_decay},
+            {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+        ]
+        fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
+        optimizer = torch.optim.AdamW([group for group in groups if group["params"]], self.lr, fused=fused)
+        # Left to unscale inside its own kernel, it cannot be clipped, and Lightning refuses to try.
+        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+        return optimizer
+
+
+class _Schedule(torch.optim.lr_scheduler.LambdaLR):
+    """A callback that sets the rate rescales the rest of the schedule, where LambdaLR would overwrite it."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, factor: Callable[[int], float]) -> None:
+        super().__init__(optimizer, factor)
+
+    def get_lr(self) -> Any:
+        if self.last_epoch > 0:
+            for index, (group, last) in enumerate(zip(self.optimizer.param_groups, self.get_last_lr(), strict=True)):
+                if last and group["lr"] != last:
+                    self.base_lrs[index] *= group["lr"] / last
+        return super().get_lr()
+
+
+def _configure(optim: Any, module: Any) -> Any:
+    """`optim` is one of the configs above, built or not, or a partial of a torch optimizer."""
+    built = fdl.build(optim) if isinstance(optim, fdl.Buildable) else optim
+    if isinstance(built, _Optimizer):
+        return built(module)
+    if callable(built):
+        return built([p for p in module.parameters() if p.requires_grad])
+    raise ValueError(f"optim is a {type(optim).__name__}. Give a config from lit_jit.optim, or a partial of an optimizer.")

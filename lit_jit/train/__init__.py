@@ -1,0 +1,1 @@
+"""finetune(), checkpoints, throughput, the run folder and the recipe command line."""

@@ -1,0 +1,22 @@
+"""What a run raises."""
+
+
+class RunError(ValueError):
+    """The run cannot start or go on with these settings."""
+
+
+class NotFiniteError(RunError, FloatingPointError):
+    """The loss or the weights are no longer finite."""
+
+    def __init__(self, what: str = "") -> None:
+        super().__init__(what)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}, so the run stopped. Earlier checkpoints are whole. "
+            "Lower the learning rate, clip gradients, or use bf16 or fp32 in place of fp16."
+        )
+
+
+class OutOfMemory(RuntimeError):
+    """The device or the host ran out of memory."""

@@ -1,0 +1,157 @@
+"""One call from a model, data and a Trainer to a run folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+
+from lit_jit import optim as optimizers
+from lit_jit.data.sft_datamodule import SFTDataModule
+from lit_jit.lm.causal_lm import CausalLM
+from lit_jit.lm.lora import LoRA
+from lit_jit.train import memory
+from lit_jit.train.checkpoint_files import newest_whole, read_checkpoint
+from lit_jit.train.errors import RunError
+from lit_jit.train.files import read_json
+from lit_jit.train.monitor import Monitor
+from lit_jit.train.resume import Resumable, describe, refuse_changes
+from lit_jit.train.run_folder import RunFolder, choose_folder
+from lit_jit.train.wiring import wired
+
+
+def finetune(
+    model: LightningModule,
+    data: LightningDataModule,
+    trainer: Trainer,
+    log: str | Path | None = None,
+    resume: str | Path | bool | None = None,
+    optim: Any = None,
+    peft: LoRA | None = None,
+    tokenizer: Any = "model",
+    *,
+    find_batch_size: bool = False,
+) -> Path:
+    """Score, train, score again and export. Returns the run folder. A Trainer with `max_epochs=0` only scores.
+
+    Args:
+        log: The run folder. `None` makes a new one under `runs/`.
+        resume: A checkpoint, or `True` for the newest whole one in `log`.
+        optim: A config from `lit_jit.optim`, built or not. `None` keeps the module's `configure_optimizers`.
+        peft: Adapters for a `CausalLM`.
+        tokenizer: `"model"` gives the model's to a datamodule that has none; `"data"` does the reverse; a tokenizer
+            goes to both.
+        find_batch_size: First set the datamodule's `micro_batch_size` to the largest that fits.
+    """
+    _check_arguments(model, data, trainer, log, optim, peft)
+    folder = choose_folder(log, resume)
+    _share_tokenizer(model, data, tokenizer)
+    if peft is not None:
+        model._adapt(peft)  # type: ignore[operator]
+    settings = describe(model, trainer, optim)
+    checkpoint, steps = _resume_point(folder, resume, settings)
+    run = RunFolder(folder, settings, steps)
+    trains = trainer.max_epochs != 0 and trainer.max_steps != 0
+    with _optimizer(model, optim), memory.explained():
+        if find_batch_size and not checkpoint:
+            memory.find_batch_size(model, data, trainer)
+        with wired(trainer, folder, [Monitor(), Resumable(settings), run]) as checkpoints:
+            validates = _has_validation(model, data, trainer)
+            if checkpoints and checkpoints._export == "best":
+                run.export_after = "after"
+                if not validates:
+                    raise RunError("export='best' needs validation to choose by. Add validation data, or export 'last'.")
+            if not trains and not validates:
+                raise RunError("There is nothing to do: no training steps, and no validation data to score.")
+            if validates and not (checkpoint and trains):
+                run.stage, run.scored_before = "before", True
+                rank_zero_info("Scoring before training." if trains else "Scoring.")
+                trainer.validate(model, datamodule=data, ckpt_path=checkpoint, verbose=False, weights_only=True)
+            if trains:
+                run.stage = "fit"
+                trainer.fit(model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+            if trains and validates:
+                run.stage = "after"
+                best = _best(run.folder) if run.export_after == "after" else None
+                rank_zero_info(f"Scoring {best or 'after training'}.")
+                trainer.validate(model, datamodule=data, ckpt_path=best, verbose=False, weights_only=True)
+    return run.folder
+
+
+def _check_arguments(model: Any, data: Any, trainer: Any, log: Any, optim: Any, peft: Any) -> None:
+    expected = {"model": (model, LightningModule), "data": (data, LightningDataModule), "trainer": (trainer, Trainer)}
+    for name, (value, kind) in expected.items():
+        if not isinstance(value, kind):
+            hint = ", such as lit_jit.CausalLM(model)" if name == "model" else ""
+            raise RunError(f"{name} is a {type(value).__name__}. Give a lightning.pytorch.{kind.__name__}{hint}.")
+    if not isinstance(log, str | os.PathLike | None):
+        raise RunError(f"log is a {type(log).__name__}. Give the run folder's path; loggers go to the Trainer.")
+    if peft is not None and not isinstance(model, CausalLM):
+        raise RunError("peft= needs a lit_jit.CausalLM. For another module, add the adapters in the module itself.")
+    if optim is None and not is_overridden("configure_optimizers", model):
+        raise RunError(f"{type(model).__name__} has no configure_optimizers. Give optim=, a config from lit_jit.optim.")
+    if getattr(trainer.strategy, "_save_distributed_checkpoint", False) and trainer.checkpoint_callbacks:
+        raise RunError("Sharded checkpoints are neither atomic nor safe to load. Set save_distributed_checkpoint=False.")
+
+
+def _share_tokenizer(model: Any, data: Any, tokenizer: Any) -> None:
+    if tokenizer is None:
+        return
+    if not isinstance(tokenizer, str) or tokenizer not in ("model", "data"):
+        model.tokenizer = data.tokenizer = tokenizer
+        return
+    giver, taker = (model, data) if tokenizer == "model" else (data, model)
+    # SFTDataModule asks CausalLM itself, and must not keep the answer for the next model.
+    asks = isinstance(taker, SFTDataModule) and isinstance(giver, CausalLM)
+    if not asks and getattr(taker, "tokenizer", None) is None and getattr(giver, "tokenizer", None) is not None:
+        taker.tokenizer = giver.tokenizer
+
+
+def _resume_point(folder: Path, resume: Any, settings: dict[str, Any]) -> tuple[Path | None, int | None]:
+    """The checkpoint, and the logger's count of steps in it."""
+    if not resume:
+        return None, None
+    found = newest_whole(folder / "checkpoints") if resume is True else (Path(resume), read_checkpoint(Path(resume)))
+    if found is None:
+        if (folder / "model").exists():
+            raise RunError(f"{folder} holds a model, but no whole checkpoint to resume from. Use a new folder.")
+        rank_zero_info(f"There is no checkpoint to resume in {folder}, so the run starts afresh.")
+        return None, None
+    path, checkpoint = found
+    refuse_changes(checkpoint, settings)
+    rank_zero_info(f"Resuming from {path}, after step {checkpoint['global_step']}.")
+    return path, int(checkpoint.get("callbacks", {}).get(Monitor.__name__, {}).get("steps", checkpoint["global_step"]))
+
+
+@contextmanager
+def _optimizer(model: Any, optim: Any) -> Iterator[None]:
+    if optim is None:
+        yield
+        return
+    own = {name: value for name, value in vars(model).items() if name == "configure_optimizers"}
+    model.configure_optimizers = partial(optimizers._configure, optim, model)
+    try:
+        yield
+    finally:
+        del model.configure_optimizers
+        vars(model).update(own)
+
+
+def _has_validation(model: Any, data: Any, trainer: Any) -> bool:
+    if trainer.limit_val_batches == 0 or not is_overridden("validation_step", model):
+        return False
+    if isinstance(data, SFTDataModule):
+        return data._has_validation()
+    if hasattr(data, "_splits"):
+        return bool(data.val)
+    return is_overridden("val_dataloader", data) or is_overridden("val_dataloader", model)
+
+
+def _best(folder: Path) -> Path | None:
+    name = read_json(folder / "summary.json").get("best_checkpoint")
+    return folder / "checkpoints" / name if name else None

@@ -1,0 +1,60 @@
+"""Running out of memory: the message, and the search for the largest batch that does not."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import psutil
+from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities.memory import is_oom_error
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+
+from lit_jit.train.errors import OutOfMemory, RunError
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and not is_oom_error(error) and "out of memory" not in str(error):
+            raise
+        raise OutOfMemory(
+            f"Out of memory ({str(error).partition('. ')[0][:200]}). Lower micro_batch_size or seq_length, set "
+            "activation_checkpointing=true, train adapters with --lora, or shard with strategy=fsdp. "
+            "global_batch_size keeps the step's size while micro_batch_size falls."
+        ) from error
+
+
+def find_batch_size(model: Any, data: Any, trainer: Any) -> None:
+    """Sets `data.micro_batch_size`, by Lightning's Tuner."""
+    if trainer.num_devices * trainer.num_nodes > 1:
+        raise RunError("find_batch_size runs on one device. Search there, then pass the micro_batch_size that it finds.")
+    data.trainer, data.micro_batch_size = trainer, 1
+    trainer.strategy.connect(model)
+    data.setup("fit")
+    rows = len(data.train_dataloader().dataset)
+    with _memory_capped() if trainer.strategy.root_device.type == "cpu" else nullcontext():
+        Tuner(trainer).scale_batch_size(
+            model, datamodule=data, mode="binsearch", init_val=1, steps_per_trial=2, batch_arg_name="micro_batch_size", max_val=rows
+        )
+    data.micro_batch_size = max(data.micro_batch_size, 1)
+    rank_zero_info(f"Using micro_batch_size={data.micro_batch_size}.")
+
+
+@contextmanager
+def _memory_capped() -> Iterator[None]:
+    """Linux kills a process that overdraws. Under a limit, the allocation fails instead and the search can go on."""
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = psutil.Process().memory_info().data + int(0.9 * psutil.virtual_memory().available)
+    resource.setrlimit(resource.RLIMIT_DATA, (min([limit, *(value for value in before if value > 0)]), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

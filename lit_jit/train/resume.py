@@ -1,0 +1,75 @@
+"""What a checkpoint needs beyond Lightning's own, so that a resumed run is the same run."""
+
+import dataclasses
+import random
+from typing import Any
+
+import fiddle as fdl
+import numpy as np
+import torch
+from lightning.pytorch import Callback
+from typing_extensions import override
+
+from lit_jit.lm.causal_lm import CausalLM
+from lit_jit.lm.lora import base_of, has_adapters
+from lit_jit.train.errors import RunError
+from lit_jit.train.files import FORMAT_VERSION
+
+
+def describe(model: Any, trainer: Any, optim: Any) -> dict[str, Any]:
+    """The settings that may not change within a run. The datamodule guards its own."""
+    settings = {
+        "module": type(model).__name__,
+        "devices": trainer.num_devices * trainer.num_nodes,
+        "gradient accumulation (global_batch_size)": trainer.accumulate_grad_batches,
+        "precision": trainer.precision,
+        "gradient_clip_val": trainer.gradient_clip_val,
+    }
+    if isinstance(model, CausalLM):
+        settings["model"] = base_of(model.model).name_or_path
+        lora = model.model.active_peft_config if has_adapters(model.model) else None
+        settings["lora"] = lora and {key: getattr(lora, key, None) for key in ("r", "lora_alpha", "lora_dropout")}
+        optim = optim or model._optim
+    optim = fdl.build(optim) if isinstance(optim, fdl.Buildable) else optim
+    return settings | (vars(optim) if dataclasses.is_dataclass(optim) else {})
+
+
+def refuse_changes(checkpoint: dict[str, Any], now: dict[str, Any]) -> None:
+    saved = checkpoint.get("lit_jit", {}).get("settings", {})
+    if changed := [f"{key} was {old!r} and is {now.get(key)!r}" for key, old in saved.items() if now.get(key) != old]:
+        raise RunError(f"This run cannot be resumed: {'; '.join(changed)}. Restore that, or start a new run.")
+
+
+class Resumable(Callback):
+    """Stores the settings, and every rank's random state, as values that `weights_only=True` accepts."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._random: dict[str, Any] | None = None
+
+    @override
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        _, keys, *rest = np.random.get_state()
+        own = {"python": random.getstate(), "numpy": [np.asarray(keys).tolist(), *rest], "torch": torch.get_rng_state()}
+        if pl_module.device.type == "cuda":
+            own["cuda"] = torch.cuda.get_rng_state(pl_module.device)
+        states = [own] * trainer.world_size
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(states, own)
+        checkpoint["format_version"] = FORMAT_VERSION
+        checkpoint["lit_jit"] = {"settings": self._settings, "random": states}
+
+    @override
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if "lit_jit" in checkpoint and trainer.state.fn == "fit":
+            self._random = checkpoint["lit_jit"]["random"][trainer.global_rank]
+
+    @override
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if state := self._random:
+            random.setstate(state["python"])
+            np.random.set_state(("MT19937", *state["numpy"]))
+            torch.set_rng_state(state["torch"].cpu())
+            if "cuda" in state and pl_module.device.type == "cuda":
+                torch.cuda.set_rng_state(state["cuda"].cpu(), pl_module.device)
+        self._random = None

@@ -1,0 +1,73 @@
+"""Builds a recipe's config in this process. It is apart from the command line, which must not wait for torch."""
+
+import json
+import logging
+import sys
+import warnings
+from typing import Any
+
+import fiddle as fdl
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities import rank_zero_only
+
+from lit_jit.train.errors import RunError
+from lit_jit.train.hardware import tune_process
+
+# Advice that does not apply: batches are laid out ahead of time, and the folder is the user's choice.
+_NOISE = r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty)"
+
+
+def is_leader() -> bool:
+    return rank_zero_only.rank == 0
+
+
+def _no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip:" not in record.getMessage()
+
+
+def tidy_output() -> None:
+    """One line a warning, from rank zero. The caller restores the warning settings."""
+    warnings.filterwarnings("ignore", _NOISE)
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr) if is_leader() else None
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_no_advertisement)
+
+
+def preview(config: Any, count: int, values: dict[str, Any]) -> None:
+    data = _build(config.data) if hasattr(config, "data") else None
+    if not hasattr(data, "preview"):
+        raise RunError("This recipe has no SFTDataModule, so there is nothing to preview.")
+    assert data is not None
+    data.tokenizer = data.tokenizer or values.get("model")  # loaded for chat templates only
+    for example in list(data.preview(count)):
+        print(json.dumps(example))
+
+
+def run(config: Any, saved: dict[str, Any]) -> Any:
+    from transformers.utils.logging import disable_progress_bar
+
+    from lit_jit.train.finetune import finetune
+    from lit_jit.train.run_folder import choose_folder, recipe_config
+
+    disable_progress_bar() if not is_leader() else None
+    tune_process()
+    torch.manual_seed(saved["settings"].get("seed", 0))  # adapters start from random values
+    token = recipe_config.set(saved)
+    try:
+        if fdl.get_callable(config) is finetune:  # refuse a taken folder before loading any weights
+            choose_folder(config.log, config.resume)
+        # The outermost call is made directly: fiddle would add its own lines to any message.
+        return fdl.get_callable(config)(**_build(dict(fdl.ordered_arguments(config))))
+    except MisconfigurationException as error:
+        raise RunError(str(error)) from None
+    finally:
+        recipe_config.reset(token)
+
+
+def _build(config: Any) -> Any:
+    try:
+        return fdl.build(config)
+    except Exception as error:
+        # fiddle raises a proxy whose message ends with a dump of the arguments.
+        original = error.__context__ if isinstance(error.__context__, Exception) else error
+        raise (RunError(str(original)) if type(original) is ValueError else original) from None
