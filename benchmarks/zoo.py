@@ -1,6 +1,6 @@
 """Every model of the test zoo under every backend: graphs, fallbacks and the distance from eager's weights.
 
-    python -m benchmarks.zoo [BACKEND ...]
+python -m benchmarks.zoo [BACKEND ...]
 """
 
 import logging

@@ -22,7 +22,11 @@ def pytorch_sgd_with_flat_lr(lr: float = 1e-5, wd: float = 1e-4) -> fdl.Config:
 
 
 def pytorch_sgd_with_cosine_annealing(
-    warmup_steps: float = 0, constant_steps: int = 0, max_lr: float = 1e-5, min_lr: float | None = None, wd: float = 1e-4
+    warmup_steps: float = 0,
+    constant_steps: int = 0,
+    max_lr: float = 1e-5,
+    min_lr: float | None = None,
+    wd: float = 1e-4,
 ) -> fdl.Config:
     """SGD on the schedule of `pytorch_adam_with_cosine_annealing`."""
     return fdl.Config(_Optimizer, "sgd", max_lr, wd, "cosine", warmup_steps, constant_steps, min_lr)
@@ -120,4 +124,6 @@ def _configure(optim: Any, module: Any) -> Any:
         return built(module)
     if callable(built):
         return built([p for p in module.parameters() if p.requires_grad])
-    raise ValueError(f"optim is a {type(optim).__name__}. Give a config from lit_jit.optim, or a partial of an optimizer.")
+    raise ValueError(
+        f"optim is a {type(optim).__name__}. Give a config from lit_jit.optim, or a partial of an optimizer."
+    )

@@ -94,11 +94,16 @@ class RowDataset:
         count, width = self.shape(step)
         rows = [[self.table[index] for index in self.members[row]] for row in step.rows]
         rows += [[]] * (count - len(rows))
-        return make_batch(rows, width, self.packing) | {"seed": step.seed, "scale": self.typical_weight * self.batch_size}
+        return make_batch(rows, width, self.packing) | {
+            "seed": step.seed,
+            "scale": self.typical_weight * self.batch_size,
+        }
 
     def shape(self, step: Step) -> tuple[int, int]:
         if self.packing != "padded":
             return self.batch_size, self.width  # one shape, so one compile
         longest = max((int(self.table.lengths[self.members[row][0]]) for row in step.rows), default=2)
         # Padding counts as length to a rotary embedding, so it must not cross a threshold.
-        return max(len(step.rows), 1), min(-(-longest // 16) * 16, self.width, *(t for t in self.thresholds if longest <= t))
+        return max(len(step.rows), 1), min(
+            -(-longest // 16) * 16, self.width, *(t for t in self.thresholds if longest <= t)
+        )

@@ -52,7 +52,9 @@ class Cells:
             if value is None or (isinstance(value, float) and math.isnan(value)):
                 raise DataError(f"{self.where}: {column!r} is null. Fill it in, or remove the row.")
             if isinstance(value, list | tuple | dict | bytes):
-                raise DataError(f"{self.where}: {column!r} holds a {type(value).__name__}, not text. Make it one string.")
+                raise DataError(
+                    f"{self.where}: {column!r} holds a {type(value).__name__}, not text. Make it one string."
+                )
             value = str(value).lower() if isinstance(value, bool) else str(value)
         if len(value) > MAX_EXAMPLE_CHARS:
             raise too_large(self.where)
@@ -60,7 +62,9 @@ class Cells:
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise DataError(f"{self.where}: {column!r} holds half of a surrogate pair. Mend that character.") from None
+                raise DataError(
+                    f"{self.where}: {column!r} holds half of a surrogate pair. Mend that character."
+                ) from None
         return self.escape(value, self.where)
 
     def structure(self, column: str) -> Any:
@@ -83,7 +87,9 @@ class Cells:
         except (TypeError, ValueError):
             weight = math.nan
         if not 0 <= weight < math.inf:
-            raise DataError(f"{self.where}: the weight is {value!r}. Give a number from 0 up, with a point for decimals.")
+            raise DataError(
+                f"{self.where}: the weight is {value!r}. Give a number from 0 up, with a point for decimals."
+            )
         return weight
 
 

@@ -51,4 +51,6 @@ def _render(example: Example, vocabulary: Vocabulary, messages: list[dict[str, s
     try:
         return vocabulary.tokenizer.apply_chat_template(messages, tokenize=False)
     except Exception as error:  # templates raise whatever their authors chose
-        raise DataError(f"{example.where}: the chat template refuses this conversation ({error}). Mend its turns.") from None
+        raise DataError(
+            f"{example.where}: the chat template refuses this conversation ({error}). Mend its turns."
+        ) from None

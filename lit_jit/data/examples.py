@@ -46,14 +46,18 @@ class ExampleReader:
 
     def __post_init__(self) -> None:
         if not self.squad and (self.prompt is None) != (self.completion is None):
-            raise DataError("prompt and completion go together. Give both templates, such as '{question}\\n' and '{answer}'.")
+            raise DataError(
+                "prompt and completion go together. Give both templates, such as '{question}\\n' and '{answer}'."
+            )
         self._templates  # noqa: B018  (a faulty template stops here)
 
     @cached_property
     def _templates(self) -> tuple[Template | None, Template | None]:
         return tuple(None if text is None else Template(text) for text in (self.prompt, self.completion))  # type: ignore[return-value]
 
-    def read(self, split: Split, notices: Notices, escape: Callable[[str, str], str] | None = None) -> Iterator[Example]:
+    def read(
+        self, split: Split, notices: Notices, escape: Callable[[str, str], str] | None = None
+    ) -> Iterator[Example]:
         reading = Reading(lambda keys: self._layout(keys) is not None, self.encoding, notices)
         layout, count = None, 0
         for row, where in split.rows(reading):
@@ -61,7 +65,12 @@ class ExampleReader:
             for cells in _flattened(Cells(row, where, escape or (lambda text, where: text), notices)):
                 layout = layout or self._layout(cells.values.keys()) or self._refuse(cells)
                 example = layout(cells)
-                if len(example.prompt) + sum(len(m["content"]) for m in example.messages) + len(example.completion or "") > MAX_EXAMPLE_CHARS:
+                if (
+                    len(example.prompt)
+                    + sum(len(m["content"]) for m in example.messages)
+                    + len(example.completion or "")
+                    > MAX_EXAMPLE_CHARS
+                ):
                     raise too_large(cells.where)
                 example.id = str(cells.values["id"]) if cells.has("id") else str(count)
                 example.where, example.weight = cells.where, cells.weight(self.weight_column if self.labelled else None)
@@ -72,7 +81,9 @@ class ExampleReader:
 
     def _layout(self, keys: Collection[str]) -> Callable[[Cells], Example] | None:
         def has(*inputs: str, label: tuple[str, ...] = ()) -> bool:
-            return all(key in keys for key in inputs) and (not label or not self.labelled or any(k in keys for k in label))
+            return all(key in keys for key in inputs) and (
+                not label or not self.labelled or any(k in keys for k in label)
+            )
 
         prompt, completion = self._templates
         if prompt and completion and not self.squad:
@@ -94,7 +105,9 @@ class ExampleReader:
         if self.prompt is not None and not self.squad:
             needed = [key for template in self._templates if template for key in template.columns]
             missing = next(key for key in needed if key not in cells.values)
-            raise DataError(f"{found}, so the template's {{{missing}}} is missing. A template takes plain column names.")
+            raise DataError(
+                f"{found}, so the template's {{{missing}}} is missing. A template takes plain column names."
+            )
         if self.squad:
             missing = next((key for key in ("context", "question") if key not in cells.values), "answer")
             raise DataError(

@@ -68,7 +68,9 @@ class HFDatasetDataModule(OrderedDataModule):
         for name, dataset in _load(path_or_dataset, split, load_dataset_kwargs):
             role = self._role(name)
             if role in self._splits:
-                raise DataError(f"Two splits would both be the {role} data. Choose one with split=, or join them with '+'.")
+                raise DataError(
+                    f"Two splits would both be the {role} data. Choose one with split=, or join them with '+'."
+                )
             self._splits[role] = dataset
 
     @classmethod
@@ -135,7 +137,11 @@ class HFDatasetDataModule(OrderedDataModule):
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        lists = [field.name for field in dataset.data.schema if pa.types.is_list(field.type) or pa.types.is_large_list(field.type)]
+        lists = [
+            field.name
+            for field in dataset.data.schema
+            if pa.types.is_list(field.type) or pa.types.is_large_list(field.type)
+        ]
         tables = dataset.with_format("arrow", columns=lists).iter(10_000) if lists and not self._warned else ()
         longest = max((pc.max(pc.list_value_length(t[name])).as_py() or 0 for t in tables for name in lists), default=0)
         if longest > self.seq_length:

@@ -38,10 +38,14 @@ class OrderedDataModule(LightningDataModule):
         if self.trainer is None or self.trainer.state.fn == "fit":
             self._resume_at = (state_dict["epoch"], state_dict["batches_done"])
 
-    def _loader(self, dataset: Any, plan: Plan, training: bool, collate: Callable[..., Any], **options: Any) -> DataLoader:
+    def _loader(
+        self, dataset: Any, plan: Plan, training: bool, collate: Callable[..., Any], **options: Any
+    ) -> DataLoader:
         # Its own generator keeps the loader from drawing on the random state that dropout uses.
         sampler = _Order(plan, self if training else None)
-        return _Loader(dataset, batch_size=None, sampler=sampler, collate_fn=collate, generator=torch.Generator(), **options)
+        return _Loader(
+            dataset, batch_size=None, sampler=sampler, collate_fn=collate, generator=torch.Generator(), **options
+        )
 
 
 class _Order(DistributedSampler):

@@ -141,7 +141,9 @@ class SFTDataModule(OrderedDataModule):
         if len(changed) > 1:  # a changed setting changes the tokens too, and is the better thing to name
             changed = [text for text in changed if not text.startswith("the training data")]
         if changed:
-            raise DataError(f"This checkpoint cannot be resumed: {'; '.join(changed)}. Restore that, or start a new run.")
+            raise DataError(
+                f"This checkpoint cannot be resumed: {'; '.join(changed)}. Restore that, or start a new run."
+            )
 
     def _settings(self) -> dict[str, Any]:
         """Everything that decides which examples each step gets."""
@@ -209,7 +211,9 @@ class SFTDataModule(OrderedDataModule):
         if kind == "test" and "test" in found:
             return {"test": found["test"]}, 0.0
         if "train" not in found and (self.trainer is None or self.trainer.state.fn == "fit"):
-            raise DataError(f"{self.source} has no train split, only {', '.join(found) or 'others'}. Point to one file.")
+            raise DataError(
+                f"{self.source} has no train split, only {', '.join(found) or 'others'}. Point to one file."
+            )
         splits = {role: found[role] for role in ("train", "val") if role in found}
         if self.val_source is not None:
             splits["val"] = _first_of(open_source(self.val_source), "val", "test", "train")
@@ -231,7 +235,9 @@ class SFTDataModule(OrderedDataModule):
     def _describe(self) -> str:
         rows, facts = self._schedules["train"].rows, self._facts["train"]
         tokens, laid = int(self._tables["train"].lengths.sum()), sum(rows.lengths)
-        shape = f"{len(rows.lengths):,} rows of {self._width} tokens, row fill {laid / len(rows.lengths) / self._width:.0%}"
+        shape = (
+            f"{len(rows.lengths):,} rows of {self._width} tokens, row fill {laid / len(rows.lengths) / self._width:.0%}"
+        )
         if self._packing == "padded":
             dataset, steps = self._dataset("train"), self._plan("train")(0)
             used = sum(rows.lengths[row] for step in steps for row in step.rows)
@@ -247,7 +253,9 @@ class SFTDataModule(OrderedDataModule):
         packing = "padded" if role == "predict" else self._packing
         width = self._limit if packing == "padded" else self._width
         weight = self._facts[role]["target_weight"] / len(members)
-        return RowDataset(self._tables[role], members, packing, width, self._rows_per_batch(), self._needs.thresholds, weight)
+        return RowDataset(
+            self._tables[role], members, packing, width, self._rows_per_batch(), self._needs.thresholds, weight
+        )
 
     def _plan(self, role: str) -> partial:
         size = self._rows_per_batch()

@@ -85,7 +85,11 @@ def open_source(source: Any) -> dict[str, Split]:
 def load_from_hub(source: Any, **options: Any) -> Any:
     """`owner/name`, or `owner/name:configuration`."""
     match = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.-]+))?", source) if isinstance(source, str) else None
-    if not match or file_format(Path(match[1])) or ("/" in match[1] and Path(match[1]).parent.is_dir() and "." in match[1]):
+    if (
+        not match
+        or file_format(Path(match[1]))
+        or ("/" in match[1] and Path(match[1]).parent.is_dir() and "." in match[1])
+    ):
         raise MissingSourceError(f"{source} does not exist (looked from {Path.cwd()}). Check the path.")
     import datasets
 
@@ -132,7 +136,9 @@ def _folder(folder: Path) -> dict[str, Split]:
         if path.is_file() and file_format(path) and not hidden and not _NOT_DATA.fullmatch(path.name):
             by_role.setdefault(_role(relative.as_posix()), []).append(path)
     if not by_role:
-        raise DataError(f"{folder} holds no JSON, CSV, TSV, xlsx or Parquet file. Point to the folder or file with the data.")
+        raise DataError(
+            f"{folder} holds no JSON, CSV, TSV, xlsx or Parquet file. Point to the folder or file with the data."
+        )
     if None in by_role and len(by_role) > 1:
         raise DataError(
             f"{by_role[None][0]} belongs to no split. Put train, validation or test in its name, or move it out of {folder}."

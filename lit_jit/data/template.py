@@ -15,7 +15,9 @@ class Template:
         self.columns = []
         for match in _PART.finditer(text):
             if match[0] in ("{", "}") or match[1] is not None and not match[1].strip():
-                raise DataError(f"The template {text!r} has a stray brace. Write {{column}}, or double a literal brace.")
+                raise DataError(
+                    f"The template {text!r} has a stray brace. Write {{column}}, or double a literal brace."
+                )
             if match[1] is not None:
                 self.columns.append(column_key(match[1]))
 

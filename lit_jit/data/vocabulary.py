@@ -22,7 +22,9 @@ def load_tokenizer(name: Any, trust_remote_code: bool = False) -> Any:
             raise OSError("it has no vocabulary")
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
-        raise DataError(f"No tokenizer could be loaded from {name}: {reason} Check the name, or pass a tokenizer.") from None
+        raise DataError(
+            f"No tokenizer could be loaded from {name}: {reason} Check the name, or pass a tokenizer."
+        ) from None
     return tokenizer
 
 
@@ -33,7 +35,9 @@ def plain(text: str) -> str:
 
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+        self.tokenizer = tokenizer = (
+            load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+        )
         self.native = not _has(tokenizer, "text_to_ids")
         if self.native and not _has(tokenizer, "convert_tokens_to_ids"):
             raise DataError(
@@ -46,7 +50,9 @@ class Vocabulary:
         self.bos, self.specials = None, {}
         if self.native:
             added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-            self.specials = {text: tokenizer.convert_tokens_to_ids(text) for text in [*tokenizer.all_special_tokens, *added]}
+            self.specials = {
+                text: tokenizer.convert_tokens_to_ids(text) for text in [*tokenizer.all_special_tokens, *added]
+            }
             if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] != self.encode("a")[:1]:
                 self.bos = tokenizer.bos_token_id
         spellings = sorted((text for text in self.specials if len(text) > 1), key=len, reverse=True)
@@ -94,8 +100,12 @@ class Vocabulary:
         backend = getattr(self.tokenizer, "backend_tokenizer", None) if self.native else None
         if backend is None or not type(self.tokenizer).__module__.startswith("transformers."):
             return None
-        state = {key: value for key, value in json.loads(backend.to_str()).items() if key not in ("padding", "truncation")}
-        return hashlib.sha256(repr((state, self.tokenizer.chat_template, self.bos, self.eos, self.specials)).encode()).hexdigest()
+        state = {
+            key: value for key, value in json.loads(backend.to_str()).items() if key not in ("padding", "truncation")
+        }
+        return hashlib.sha256(
+            repr((state, self.tokenizer.chat_template, self.bos, self.eos, self.specials)).encode()
+        ).hexdigest()
 
     def _native(self, texts: list[str], split_special_tokens: bool) -> list[list[int]]:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}

@@ -67,7 +67,9 @@ class CodeCache:
         except OSError as error:
             with suppress(OSError):
                 partial.unlink()
-            warnings.warn(f"JitTransform: cache_dir cannot be written, so the next run compiles again: {error}", stacklevel=2)
+            warnings.warn(
+                f"JitTransform: cache_dir cannot be written, so the next run compiles again: {error}", stacklevel=2
+            )
 
     def _files(self) -> set[str]:
         paths = (path.relative_to(self._private) for path in self._private.rglob("*") if path.is_file())

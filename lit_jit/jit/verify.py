@@ -128,7 +128,9 @@ class _Trial:
             seconds += self._now() - start
             result |= zip(leaves, gradients, strict=True)
         result |= {f"buffer {name}": t for name, t in module.named_buffers()}
-        return {name: t.detach().to_dense().to(torch.result_type(t, torch.ones(1))) for name, t in result.items()}, seconds
+        return {
+            name: t.detach().to_dense().to(torch.result_type(t, torch.ones(1))) for name, t in result.items()
+        }, seconds
 
     def _now(self) -> float:
         if self.device.type != "cpu":
@@ -184,4 +186,6 @@ def _is_stateful(value: Any) -> bool:
         return not hasattr(type(value), "trainer")  # a reference back to the LightningModule is not part of the block
     if isinstance(value, type) or not hasattr(value, "__dict__") or callable(value):
         return False
-    return hasattr(value, "update") and not hasattr(value, "to_dict") or bool(_tensors(vars(value)))  # caches, not configs
+    return (
+        hasattr(value, "update") and not hasattr(value, "to_dict") or bool(_tensors(vars(value)))
+    )  # caches, not configs

@@ -108,7 +108,9 @@ def _attention(
     return out.flatten(0, 1)[None].contiguous(), None
 
 
-def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, scale: float, softcap: float | None) -> Tensor:
+def _masked(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, scale: float, softcap: float | None
+) -> Tensor:
     repeats = q.shape[1] // k.shape[1]
     if repeats > 1:  # CUDA's fused kernel takes a mask or grouped heads, not both
         k, v = (x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))

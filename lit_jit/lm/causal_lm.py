@@ -103,6 +103,12 @@ class CausalLM(LightningModule):
         self._window = (0.0, 0.0, 1.0)
 
     @override
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        # Lightning drops the last step's gradients only after the forward pass, when memory is at its peak.
+        if not isinstance(self._window[0], Tensor):
+            self.zero_grad()
+
+    @override
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
         self._check_batch(batch)
         # Seeded by the batch's place in the run, dropout is the same after a resume.
@@ -134,7 +140,9 @@ class CausalLM(LightningModule):
         if (trainer.global_step + 1) % max(trainer.log_every_n_steps, 1) == 0:
             norm = torch.nn.utils.get_total_norm(gradients)
             self.log("grad_norm", norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
-            trainer.progress_bar_metrics["loss"] = float(loss / total)  # prog_bar=True would wait for the device every step
+            trainer.progress_bar_metrics["loss"] = float(
+                loss / total
+            )  # prog_bar=True would wait for the device every step
 
     @override
     def on_validation_epoch_start(self) -> None:
@@ -162,7 +170,11 @@ class CausalLM(LightningModule):
             # Every rank holds the total already; "max" keeps it, and keeps Lightning from warning.
             self.log(f"{prefix}_{name}", float(value), prog_bar=name != "examples", sync_dist=True, reduce_fx="max")
 
-    on_test_epoch_start, test_step, on_test_epoch_end = on_validation_epoch_start, validation_step, on_validation_epoch_end
+    on_test_epoch_start, test_step, on_test_epoch_end = (
+        on_validation_epoch_start,
+        validation_step,
+        on_validation_epoch_end,
+    )
 
     @override
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, str]]:
@@ -170,7 +182,9 @@ class CausalLM(LightningModule):
         self._check_batch(batch)
         with sharding.gathered(self.model):
             answers = self._answer(batch["records"])
-        return [{"id": record["id"], "prediction": text} for record, text in zip(batch["records"], answers, strict=True)]
+        return [
+            {"id": record["id"], "prediction": text} for record, text in zip(batch["records"], answers, strict=True)
+        ]
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -220,10 +234,14 @@ class CausalLM(LightningModule):
         if "ends" in batch and not self._verdicts:  # loaders that were made without this model
             self._why_not_packed(batch["ends"].shape[1])
         if "ends" in batch and (reason := self._verdict.why_not):
-            raise ModelError(f"These rows are packed, but {reason}. Pass the datamodule itself, or set packing='padded'.")
+            raise ModelError(
+                f"These rows are packed, but {reason}. Pass the datamodule itself, or set packing='padded'."
+            )
         thresholds = rotary_thresholds(self.model.config)
         if any(batch["shortest"] <= threshold < batch["longest"] for threshold in thresholds):
-            raise ModelError("This batch crosses the model's rotary threshold. Pass the datamodule itself, not its loader.")
+            raise ModelError(
+                "This batch crosses the model's rotary threshold. Pass the datamodule itself, not its loader."
+            )
 
     def _kernel(self) -> str:
         on_cpu = self.device.type == "cpu"
@@ -259,6 +277,10 @@ class CausalLM(LightningModule):
         shares = self._verdict.decodes and not needs.thresholds
         kernel = ("tiled" if self.device.type == "cpu" else "sdpa") if shares else None
         # Left padding is not exact for every architecture, nor next to a length at which the model changes.
-        pad = not needs.thresholds and min(budgets) == budget and getattr(self.model, "_supports_attention_backend", False)
+        pad = (
+            not needs.thresholds
+            and min(budgets) == budget
+            and getattr(self.model, "_supports_attention_backend", False)
+        )
         texts = [vocabulary.decode(ids).strip() for ids in generate(self.model, prompts, budgets, stops, kernel, pad)]
         return [squad_prediction(t, r["answers"]) for t, r in zip(texts, records, strict=True)] if squad else texts

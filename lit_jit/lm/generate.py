@@ -70,7 +70,9 @@ def _groups(prompts: list[list[int]], budgets: list[int], mixed: bool) -> list[l
     return groups
 
 
-def _shared(model: Any, prompts: list[list[int]], budgets: list[int], stops: Collection[int], kernel: str) -> list[list[int]]:
+def _shared(
+    model: Any, prompts: list[list[int]], budgets: list[int], stops: Collection[int], kernel: str
+) -> list[list[int]]:
     outputs: list[list[int]] = [[] for _ in prompts]
     steps = decode(model, prompts, kernel)
     logits, active = next(steps), list(range(len(prompts)))

@@ -26,7 +26,9 @@ def load_model(model: Any, trust_remote_code: bool) -> Any:
     if isinstance(model, str | os.PathLike):
         model = _from_name(model, trust_remote_code)
     if not isinstance(base_of(model), PreTrainedModel) or model.config.is_encoder_decoder or not model.can_generate():
-        raise ModelError(f"{type(model).__name__} is no causal language model. Give a name, a folder or a ...ForCausalLM.")
+        raise ModelError(
+            f"{type(model).__name__} is no causal language model. Give a name, a folder or a ...ForCausalLM."
+        )
     if getattr(model, "is_quantized", False):
         raise ModelError("Quantized models are not supported. Use the unquantized weights, with LoRA to save memory.")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
@@ -53,11 +55,17 @@ def _from_name(name: str | os.PathLike, trust_remote_code: bool) -> Any:
         )
     except Exception as error:  # the hub client, safetensors and transformers share no base class
         if "trust_remote_code" in str(error):
-            raise ModelError(f"{base} comes with code of its own. If you trust it, set trust_remote_code=True.") from None
+            raise ModelError(
+                f"{base} comes with code of its own. If you trust it, set trust_remote_code=True."
+            ) from None
         reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"The model {base} did not load: {reason} Give a hub id or a folder with a causal LM.") from None
+        raise ModelError(
+            f"The model {base} did not load: {reason} Give a hub id or a folder with a causal LM."
+        ) from None
     if missing := sorted(info["missing_keys"]):
-        raise ModelError(f"{base} has no weights for {missing[0]}, which would start random. Use a causal LM's checkpoint.")
+        raise ModelError(
+            f"{base} has no weights for {missing[0]}, which would start random. Use a causal LM's checkpoint."
+        )
     if base != os.fspath(name):
         from peft import PeftModel
 

@@ -19,7 +19,9 @@ class LoRA:
 
     def __post_init__(self) -> None:
         if self.rank < 1 or not 0 <= self.dropout < 1:
-            raise ModelError(f"LoRA has rank={self.rank} and dropout={self.dropout}. Use a rank from 1, and dropout below 1.")
+            raise ModelError(
+                f"LoRA has rank={self.rank} and dropout={self.dropout}. Use a rank from 1, and dropout below 1."
+            )
 
 
 def add_adapters(model: Any, lora: LoRA) -> Any:
@@ -27,7 +29,9 @@ def add_adapters(model: Any, lora: LoRA) -> Any:
     from transformers.pytorch_utils import Conv1D
 
     if not isinstance(lora, LoRA):
-        raise ModelError(f"peft is a {type(lora).__name__}. Give lit_jit.LoRA(...), or wrap the model with PEFT yourself.")
+        raise ModelError(
+            f"peft is a {type(lora).__name__}. Give lit_jit.LoRA(...), or wrap the model with PEFT yourself."
+        )
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,

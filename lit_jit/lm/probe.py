@@ -36,7 +36,9 @@ def rotary_thresholds(config: Any) -> tuple[int, ...]:
 
 def probe_length(config: Any, longest: int) -> int:
     settings = config.get_text_config().to_dict()
-    reaches = [value for name, value in settings.items() if _REACH.search(name) and type(value) is int and value < longest]
+    reaches = [
+        value for name, value in settings.items() if _REACH.search(name) and type(value) is int and value < longest
+    ]
     return max(min(max([_SHORT, *(value + 8 for value in reaches)]), longest), 4)
 
 
@@ -76,7 +78,10 @@ def _compare(model: Any, length: int, verdict: Verdict) -> str | None:
 
     def packed(rows: list[list[np.ndarray]]) -> Tensor:
         """Logits for the last few tokens of each sequence but the first, in slot order."""
-        stored = [[Stored(ids, np.arange(length) >= max(length - 4, length // 2 + 1), 1.0, None) for ids in row] for row in rows]
+        stored = [
+            [Stored(ids, np.arange(length) >= max(length - 4, length // 2 + 1), 1.0, None) for ids in row]
+            for row in rows
+        ]
         stored[0][0].loss[:] = False
         batch = make_batch(stored, 2 * length, "shared")
         batch = {key: value.to(model.device) for key, value in batch.items() if isinstance(value, Tensor)}

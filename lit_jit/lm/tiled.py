@@ -19,7 +19,9 @@ def visible(query: Tensor, key: Tensor, key_end: Tensor, distance: Tensor | None
     return seen & (distance < window) if window and distance is not None else seen
 
 
-def _tiles(ends: Tensor, positions: Tensor, window: int, dtype: torch.dtype) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
+def _tiles(
+    ends: Tensor, positions: Tensor, window: int, dtype: torch.dtype
+) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
     """Each tile's row, its queries, the keys that any of them sees, and the additive mask between the two."""
     slots = torch.arange(ends.shape[1])
     for row, (end, position) in enumerate(zip(ends, positions, strict=True)):

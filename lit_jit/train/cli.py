@@ -78,7 +78,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser(recipe: Callable[..., Any], keys: flat.Keys) -> argparse.ArgumentParser:
-    listing = [f"  {f'{name}={json.dumps(key.default, default=str)}':42} {flat.spell(key)}" for name, key in keys.items()]
+    listing = [
+        f"  {f'{name}={json.dumps(key.default, default=str)}':42} {flat.spell(key)}" for name, key in keys.items()
+    ]
     parser = _Parser(
         description=inspect.getdoc(recipe),
         epilog="keys, with their defaults:\n" + "\n".join(listing),
@@ -87,7 +89,9 @@ def _parser(recipe: Callable[..., Any], keys: flat.Keys) -> argparse.ArgumentPar
     )
     for name, text in _FLAGS.items():
         if name in keys:
-            switch: dict[str, Any] = {"action": "store_const", "const": "true"} if flat.choices(keys[name]) == [bool] else {}
+            switch: dict[str, Any] = (
+                {"action": "store_const", "const": "true"} if flat.choices(keys[name]) == [bool] else {}
+            )
             parser.add_argument(f"--{name.replace('_', '-')}", help=text, **switch)
     parser.add_argument("--preview", type=int, metavar="N", help="print the first N examples as read, and stop")
     parser.add_argument("--print-config", action="store_true", help="print the settings as JSON, and stop")

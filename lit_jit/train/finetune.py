@@ -57,6 +57,7 @@ def finetune(
     checkpoint, steps = _resume_point(folder, resume, settings)
     run = RunFolder(folder, settings, steps)
     trains = trainer.max_epochs != 0 and trainer.max_steps != 0
+    run.last_stage = "after" if trains else "before"
     with _optimizer(model, optim), memory.explained():
         if find_batch_size and not checkpoint:
             memory.find_batch_size(model, data, trainer)
@@ -65,7 +66,9 @@ def finetune(
             if checkpoints and checkpoints._export == "best":
                 run.export_after = "after"
                 if not validates:
-                    raise RunError("export='best' needs validation to choose by. Add validation data, or export 'last'.")
+                    raise RunError(
+                        "export='best' needs validation to choose by. Add validation data, or export 'last'."
+                    )
             if not trains and not validates:
                 raise RunError("There is nothing to do: no training steps, and no validation data to score.")
             if validates and not (checkpoint and trains):
@@ -96,7 +99,9 @@ def _check_arguments(model: Any, data: Any, trainer: Any, log: Any, optim: Any, 
     if optim is None and not is_overridden("configure_optimizers", model):
         raise RunError(f"{type(model).__name__} has no configure_optimizers. Give optim=, a config from lit_jit.optim.")
     if getattr(trainer.strategy, "_save_distributed_checkpoint", False) and trainer.checkpoint_callbacks:
-        raise RunError("Sharded checkpoints are neither atomic nor safe to load. Set save_distributed_checkpoint=False.")
+        raise RunError(
+            "Sharded checkpoints are neither atomic nor safe to load. Set save_distributed_checkpoint=False."
+        )
 
 
 def _share_tokenizer(model: Any, data: Any, tokenizer: Any) -> None:

@@ -30,14 +30,22 @@ def explained() -> Iterator[None]:
 def find_batch_size(model: Any, data: Any, trainer: Any) -> None:
     """Sets `data.micro_batch_size`, by Lightning's Tuner."""
     if trainer.num_devices * trainer.num_nodes > 1:
-        raise RunError("find_batch_size runs on one device. Search there, then pass the micro_batch_size that it finds.")
+        raise RunError(
+            "find_batch_size runs on one device. Search there, then pass the micro_batch_size that it finds."
+        )
     data.trainer, data.micro_batch_size = trainer, 1
     trainer.strategy.connect(model)
     data.setup("fit")
     rows = len(data.train_dataloader().dataset)
     with _memory_capped() if trainer.strategy.root_device.type == "cpu" else nullcontext():
         Tuner(trainer).scale_batch_size(
-            model, datamodule=data, mode="binsearch", init_val=1, steps_per_trial=2, batch_arg_name="micro_batch_size", max_val=rows
+            model,
+            datamodule=data,
+            mode="binsearch",
+            init_val=1,
+            steps_per_trial=2,
+            batch_arg_name="micro_batch_size",
+            max_val=rows,
         )
     data.micro_batch_size = max(data.micro_batch_size, 1)
     rank_zero_info(f"Using micro_batch_size={data.micro_batch_size}.")

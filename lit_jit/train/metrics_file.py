@@ -85,7 +85,9 @@ def read_metrics(folder: Path) -> Table:
     text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
     for row in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])):  # a kill can leave half a line
         if (row.get("step") or "").isdecimal():
-            table.setdefault(int(row["step"]), {}).update({name: value for name, value in row.items() if name and value})
+            table.setdefault(int(row["step"]), {}).update(
+                {name: value for name, value in row.items() if name and value}
+            )
     return table
 
 

@@ -109,7 +109,9 @@ class Monitor(Callback):
     def _log(self, trainer: Any, pl_module: Any) -> None:
         now, before, self._logged = self._totals, self._logged, dict(self._totals)
         counted = ("steps", "examples", "tokens") if now["tokens"] else ("steps", "examples")
-        values = {f"{name}_per_second": (now[name] - before[name]) / (now["seconds"] - before["seconds"]) for name in counted}
+        values = {
+            f"{name}_per_second": (now[name] - before[name]) / (now["seconds"] - before["seconds"]) for name in counted
+        }
         values |= {f"{name}_trained": now[name] for name in counted[1:]}
         own = loop_state.unwritten_metrics(trainer)
         values |= {name: float(value) for name, value in self._last.items() if name not in own}
@@ -118,7 +120,9 @@ class Monitor(Callback):
             logger.log_metrics(values, loop_state.logger_step(trainer))
         shown = {"lr": "lr", "grad_norm": "grad", "examples_per_second": "ex/s", "tokens_per_second": "tok/s"}
         shown |= {"tokens_trained": "tokens", "peak_memory_gb": "GB", "train_loss": "loss"}
-        trainer.progress_bar_metrics.update({shown[k]: f"{float(v):.3g}" for k, v in (values | own).items() if k in shown})
+        trainer.progress_bar_metrics.update(
+            {shown[k]: f"{float(v):.3g}" for k, v in (values | own).items() if k in shown}
+        )
 
 
 def peak_memory(device: torch.device) -> int:

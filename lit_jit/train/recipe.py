@@ -102,7 +102,9 @@ def finetune_config(
     accumulate = 1
     if global_batch_size:
         if find_batch_size:
-            raise RunError("find_batch_size and global_batch_size exclude each other. Search first, then set both sizes.")
+            raise RunError(
+                "find_batch_size and global_batch_size exclude each other. Search first, then set both sizes."
+            )
         preferred = rows_per_device(accelerator == "cpu", packing)
         micro_batch_size, accumulate = split_batch(global_batch_size, micro_batch_size, devices * num_nodes, preferred)
 
@@ -116,7 +118,9 @@ def finetune_config(
         targets = lora_target_modules if lora_target_modules == "all-linear" else lora_target_modules.split(",")
         adapters = fdl.Config(lit_jit.LoRA, lora_rank, lora_alpha, targets, lora_dropout, frozen_bf16)
     lr = (1e-3 if adapters else 1e-4) if lr is None else lr
-    factory = getattr(lit_jit.optim, f"pytorch_{optimizer}_with_{'flat_lr' if schedule == 'flat' else 'cosine_annealing'}")
+    factory = getattr(
+        lit_jit.optim, f"pytorch_{optimizer}_with_{'flat_lr' if schedule == 'flat' else 'cosine_annealing'}"
+    )
     optim = factory(lr, weight_decay) if schedule == "flat" else factory(warmup_steps, 0, lr, min_lr, weight_decay)
 
     compiler = fdl.Config(lit_jit.JitConfig, verify=verify, cache_dir=cache_dir)
@@ -136,7 +140,9 @@ def finetune_config(
         fdl.Config(_progress_bar),
     ]
     if early_stopping_patience:
-        callbacks.append(fdl.Config(EarlyStopping, "val_loss", patience=early_stopping_patience, check_on_train_epoch_end=False))
+        callbacks.append(
+            fdl.Config(EarlyStopping, "val_loss", patience=early_stopping_patience, check_on_train_epoch_end=False)
+        )
 
     trainer = fdl.Config(
         Trainer,
@@ -169,8 +175,12 @@ def finetune_config(
         attention=attention,
         trust_remote_code=trust_remote_code,
     )
-    datamodule = fdl.copy_with(datamodule, **{k: v for k, v in data.items() if k not in fdl.ordered_arguments(datamodule)})
-    return fdl.Config(lit_jit.finetune, module, datamodule, trainer, out, resume, optim, find_batch_size=find_batch_size)
+    datamodule = fdl.copy_with(
+        datamodule, **{k: v for k, v in data.items() if k not in fdl.ordered_arguments(datamodule)}
+    )
+    return fdl.Config(
+        lit_jit.finetune, module, datamodule, trainer, out, resume, optim, find_batch_size=find_batch_size
+    )
 
 
 def split_batch(total: int, micro: int | None, ranks: int, preferred: int) -> tuple[int, int]:
@@ -196,7 +206,9 @@ def _logger(name: str, out: str | None) -> Any:
     if name == "csv":
         return True
     if find_spec(name) is None:
-        raise RunError(f"logger={name} needs a package that is not installed. Run: pip install {name} (lit_jit[{name}])")
+        raise RunError(
+            f"logger={name} needs a package that is not installed. Run: pip install {name} (lit_jit[{name}])"
+        )
     if name == "wandb":
         return WandbLogger(project="lit_jit", save_dir=out or "runs")
     return TensorBoardLogger(out or "runs", name="tensorboard", version="" if out else None)

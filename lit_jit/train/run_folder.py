@@ -38,7 +38,9 @@ def choose_folder(log: str | Path | None, resume: Any) -> Path:
     if not (held := [name for name in _CONTENTS if (folder / name).exists()]):
         return folder
     if not resume or (resume is not True and not Path(resume).resolve().is_relative_to(folder.resolve())):
-        raise RunError(f"{folder} holds a run already ({held[0]}). Go on with --resume (resume=True), or use a new folder.")
+        raise RunError(
+            f"{folder} holds a run already ({held[0]}). Go on with --resume (resume=True), or use a new folder."
+        )
     if (folder / "model").exists() and resume is True and not saved_in(folder / "checkpoints"):
         raise RunError(f"{folder} holds a model but no checkpoint to resume from. Use a new folder.")
     return folder
@@ -48,7 +50,8 @@ class RunFolder(Callback):
     """`stage` tells it which of finetune's Trainer calls is under way: "before", "fit" or "after"."""
 
     def __init__(self, folder: Path, settings: dict[str, Any], resumed_steps: int | None) -> None:
-        self.folder, self.stage, self.export_after, self.scored_before = folder, "", "fit", False
+        self.folder, self.stage, self.scored_before = folder, "", False
+        self.export_after, self.last_stage = "fit", "after"
         self._config = recipe_config.get() or {"recipe": None, "settings": settings}
         self._resumed_steps = resumed_steps
 
@@ -96,7 +99,7 @@ class RunFolder(Callback):
         if isinstance(pl_module, CausalLM):
             scores, predictions = dict(pl_module._results[0]), pl_module._results[1]
             scores["val_loss"] = scores.pop("loss", None)  # type: ignore[assignment]
-            if predictions and self.stage == "after" and trainer.is_global_zero:
+            if predictions and self.stage == self.last_stage and trainer.is_global_zero:
                 with atomic(self.folder / "predictions.jsonl") as file:
                     file.writelines(json.dumps(line).encode() + b"\n" for line in predictions)
         self._update(trainer, {self.stage: scores})
@@ -130,7 +133,12 @@ class RunFolder(Callback):
         transform = _only(trainer, JitTransform)
         report = (transform.report if transform else JitReport()).to_dict()
         # A spawned process, or a resumed run with nothing left to do, has seen less than the report on file.
-        if "jit" not in summary or "steps" in values and report["graphs"] or report["graphs"] >= summary["jit"]["graphs"]:
+        if (
+            "jit" not in summary
+            or "steps" in values
+            and report["graphs"]
+            or report["graphs"] >= summary["jit"]["graphs"]
+        ):
             summary["jit"] = report
         write_json(path, summary)
 

@@ -29,7 +29,9 @@ def _no_advertisement(record: logging.LogRecord) -> bool:
 def tidy_output() -> None:
     """One line a warning, from rank zero. The caller restores the warning settings."""
     warnings.filterwarnings("ignore", _NOISE)
-    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr) if is_leader() else None
+    warnings.showwarning = lambda message, *_, **__: (
+        print(f"warning: {message}", file=sys.stderr) if is_leader() else None
+    )
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_no_advertisement)
 
 

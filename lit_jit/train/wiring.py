@@ -26,7 +26,10 @@ def wired(trainer: Any, folder: Path, ours: list[Callback]) -> Iterator[Checkpoi
         checkpoints._start_in(folder / "checkpoints")
     trainer.callbacks = sorted([*kept, *ours], key=lambda callback: isinstance(callback, Checkpoint))
     if loggers:
-        trainer.loggers = [*(logger for logger in loggers if not _is_default_logger(logger, trainer)), MetricsFile(folder)]
+        trainer.loggers = [
+            *(logger for logger in loggers if not _is_default_logger(logger, trainer)),
+            MetricsFile(folder),
+        ]
     if type(io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     try:

@@ -37,4 +37,6 @@ def read_file(path: Path, reading: Reading) -> Iterator[Located]:
     try:
         yield from _READERS[suffix](path, reading)
     except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"{path} cannot be read: {error}. Check its permissions, or fetch or export it again.") from None
+        raise DataError(
+            f"{path} cannot be read: {error}. Check its permissions, or fetch or export it again."
+        ) from None

@@ -42,7 +42,7 @@ def parse_cell(text: str, where: str) -> Any:
 def read_json(path: Path, reading: Reading) -> Iterator[Located]:
     for value, where in _values(path, reading):
         if not isinstance(value, dict):
-            raise DataError(f"{where}: a row must be an object with named fields, such as {{\"prompt\": ...}}.")
+            raise DataError(f'{where}: a row must be an object with named fields, such as {{"prompt": ...}}.')
         lists = [v for v in value.values() if isinstance(v, list) and v and all(isinstance(row, dict) for row in v)]
         if len(lists) == 1 and not _wanted(value, reading) and _wanted(lists[0][0], reading):  # {"data": [rows]}
             yield from ((row, f"{path}, row {number}") for number, row in enumerate(lists[0], 1))
@@ -88,7 +88,9 @@ def _document(text: str, name: str, first_line: int) -> Iterator[tuple[Any, str]
         if text.startswith(",", position):
             position = _skip(text, position + 1)
     if in_array:
-        raise DataError(f"{name} ends inside its array, after row {number}. It was cut short; fetch or export it again.")
+        raise DataError(
+            f"{name} ends inside its array, after row {number}. It was cut short; fetch or export it again."
+        )
 
 
 def _skip(text: str, position: int) -> int:
@@ -104,7 +106,9 @@ def _decode(text: str, position: int, name: str, first_line: int | None) -> tupl
     except RecursionError:
         raise too_deep(place(position)) from None
     except _RepeatedKey as error:
-        raise DataError(f"{place(position)}: the key {error.args[0]!r} appears twice in one object. Keep one.") from None
+        raise DataError(
+            f"{place(position)}: the key {error.args[0]!r} appears twice in one object. Keep one."
+        ) from None
     except json.JSONDecodeError as error:
         raise DataError(
             f"{place(position)}: not valid JSON ({error.msg.removesuffix(' at')} at {place(error.pos).rpartition(', ')[2]}, "

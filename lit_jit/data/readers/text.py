@@ -21,7 +21,9 @@ _MARKS = (
 )
 _CHUNK = 1 << 20
 # Sequences that are common in UTF-8 and all but absent from real cp1252 text.
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe1-\xef][\x80-\xbf]{2}[^\x80-\xbf]|\xf0[\x90-\xbf][\x80-\xbf]{2}")
+_UTF8_SEQUENCE = re.compile(
+    rb"[\xc2-\xc5][\x80-\xbf]|[\xe1-\xef][\x80-\xbf]{2}[^\x80-\xbf]|\xf0[\x90-\xbf][\x80-\xbf]{2}"
+)
 
 
 @dataclass
@@ -79,7 +81,9 @@ def _chunks(path: Path) -> Iterator[bytes]:
 def _announced(path: Path) -> str | None:
     head = next(_chunks(path), b"")[:4096]
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
-        raise DataError(f"{path} is a workbook, an archive or Parquet, not text. Give it its true ending, or export CSV.")
+        raise DataError(
+            f"{path} is a workbook, an archive or Parquet, not text. Give it its true ending, or export CSV."
+        )
     for mark, name in _MARKS:
         if head.startswith(mark):
             return name

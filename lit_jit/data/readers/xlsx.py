@@ -13,7 +13,7 @@ from lit_jit.data.errors import DataError
 from lit_jit.data.readers.base import Located, Reading
 from lit_jit.data.readers.table import HEADER_SEARCH, Line, find_header, table_rows
 
-_FORMAT = re.compile(r'(?P<before>[$€£]?)(?P<whole>[#,]*0+)(?:\.(?P<places>0+))?(?P<after>%?| ?[$€£])')
+_FORMAT = re.compile(r"(?P<before>[$€£]?)(?P<whole>[#,]*0+)(?:\.(?P<places>0+))?(?P<after>%?| ?[$€£])")
 
 
 def read_xlsx(path: Path, reading: Reading) -> Iterator[Located]:
@@ -27,7 +27,9 @@ def read_xlsx(path: Path, reading: Reading) -> Iterator[Located]:
             quality, start = find_header(lines[:HEADER_SEARCH], reading)
             tables.append((quality, sheet.title, lines[start:]))
     if len(wanted := [repr(title) for quality, title, _ in tables if quality[0]]) > 1:
-        raise DataError(f"{path}: the sheets {' and '.join(wanted)} all hold examples. Keep one a file, or hide the rest.")
+        raise DataError(
+            f"{path}: the sheets {' and '.join(wanted)} all hold examples. Keep one a file, or hide the rest."
+        )
     if tables:
         yield from table_rows(max(tables, key=lambda table: table[0])[2], ragged=True)
 
@@ -39,7 +41,9 @@ def _load(path: Path, data_only: bool) -> Any:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions
             return openpyxl.load_workbook(path, data_only=data_only)
     except Exception as error:  # zip, XML and schema errors share no base class
-        raise DataError(f"{path} is not a readable workbook ({error}). Save it again as .xlsx, with no password.") from None
+        raise DataError(
+            f"{path} is not a readable workbook ({error}). Save it again as .xlsx, with no password."
+        ) from None
 
 
 def _has_formulas(path: Path) -> bool:
@@ -51,7 +55,9 @@ def _lines(sheet: Any, formulas: Any, place: str) -> list[Line]:
     # Only cells that exist: iter_rows would create every one up to a stray format in row 1,000,000.
     texts = {}
     for (row, column), cell in sheet._cells.items():
-        uncalculated = cell.value is None and cell.data_type == "n" and formulas and formulas.cell(row, column).data_type == "f"
+        uncalculated = (
+            cell.value is None and cell.data_type == "n" and formulas and formulas.cell(row, column).data_type == "f"
+        )
         if uncalculated or cell.data_type == "e":
             problem = "a formula that was never calculated" if uncalculated else f"the error {cell.value}"
             raise DataError(f"{place}, cell {cell.coordinate}: {problem}. Open the workbook, mend the cell and save.")

@@ -25,7 +25,9 @@ class TorchBackend(Backend):
     def check(cls, config: JitConfig) -> None:
         known = set(inspect.signature(torch.compile).parameters) - {"model"}
         if unknown := sorted(config.torch_kwargs.keys() - known):
-            raise JitConfigError(f"torch_kwargs has {unknown[0]!r}, but torch.compile takes {', '.join(sorted(known))}.")
+            raise JitConfigError(
+                f"torch_kwargs has {unknown[0]!r}, but torch.compile takes {', '.join(sorted(known))}."
+            )
         try:
             _compiler(config.torch_kwargs)
         except RuntimeError as error:

@@ -94,7 +94,9 @@ class ThunderBackend(Backend):
 class _Region(nn.Module):
     """One part of a graph that Thunder runs. Thunder compiles it at its first call, not in `compile`."""
 
-    def __init__(self, name: str, jitted: Any, source: GraphModule, backend: Backend, siblings: list["_Region"]) -> None:
+    def __init__(
+        self, name: str, jitted: Any, source: GraphModule, backend: Backend, siblings: list["_Region"]
+    ) -> None:
         super().__init__()
         self.jitted, self.source, self.siblings = jitted, source, siblings
         self.sink, self.profile = backend.sink, backend.config.profile_thunder

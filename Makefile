@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: run test lint smoke bench gpu-check test-torch
+
+run: $(READY)
+	$(BIN)/python -m recipes.squad --data sample $(ARGS)
+
+# One thread a worker: the models are tiny, and most of the time goes to tracing and importing.
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+smoke: $(READY)
+	$(BIN)/python -m recipes.smoke $(ARGS)
+
+# TRL goes to a folder of its own, since only the benchmark needs it.
+bench: $(READY)
+	@test -n "$(DATA)" || { echo "Give the data: make bench DATA=xquad.en.json"; exit 2; }
+	test -d $(VENV)/trl || $(BIN)/pip install --quiet --no-deps --target $(VENV)/trl 'trl==1.20.0'
+	PYTHONPATH=$(VENV)/trl $(BIN)/python -m benchmarks.compare "$(DATA)" $(ARGS)
+
+# Installs nothing: it is meant for a GPU machine with no network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# The callback's tests on another torch: make test-torch TORCH=2.11.0
+test-torch:
+	$(MAKE) test VENV=.venv-torch$(TORCH) ARGS=tests/jit
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,114 @@
+"""Runs the contenders one at a time, in turns, and writes their figures as JSON and a chart."""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contenders import CONTENDERS, ON_REQUEST
+from benchmarks.process import environment, measure
+from benchmarks.workload import GFLOP_PER_EXAMPLE, Workload
+from lit_jit.train.hardware import choose_accelerator, choose_precision
+
+_REPEATED = ("baseline", "lit_jit", "matmul")
+
+
+def compare(work: Workload, names: list[str], repeats: int, timeout: float | None = None) -> dict[str, Any]:
+    """A contender's first run is cold, and its later ones find the compiler's cache warm."""
+    once = [name for name in names if name not in _REPEATED]
+    share = -(-len(once) // repeats)
+    turns = [[name for name in names if name in _REPEATED] + once[i * share : (i + 1) * share] for i in range(repeats)]
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (name for turn in turns for name in turn):
+            arguments = (name, json.dumps(dataclasses.asdict(work)))
+            runs[name].append(
+                measure("benchmarks.contenders", *arguments, scratch=Path(scratch, name), timeout=timeout)
+            )
+            print(f"[{time.perf_counter() - start:4.0f} s] {name}: {runs[name][-1]}", flush=True)
+    rates = [run["gflops"] for run in runs.pop("matmul", []) if "gflops" in run]
+    results = {name: _summary(found) for name, found in runs.items()}
+    if rates and (cost := GFLOP_PER_EXAMPLE.get(Path(work.data).name)):
+        results["ceiling"] = {"examples_per_second": statistics.median(rates) / cost, "gflops": rates}
+    if base := results.get("baseline", {}).get("examples_per_second"):
+        for result in results.values():
+            result["times_baseline"] = result.get("examples_per_second", 0) / base or None
+    workload = dataclasses.asdict(work) | {"data": Path(work.data).name}
+    return {
+        "environment": environment(),
+        "workload": workload,
+        "minutes": (time.perf_counter() - start) / 60,
+        "results": results,
+    }
+
+
+def _summary(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    if failed := [run for run in runs if "error" in run]:
+        return failed[0]
+    rates, (cold, *warm) = (
+        [run["examples_per_second"] for run in runs],
+        [run["first_two_steps_seconds"] for run in runs],
+    )
+    return {
+        "examples_per_second": statistics.median(rates),
+        "spread": [min(rates), max(rates)],
+        "cold_seconds": cold,
+        "warm_seconds": statistics.median(warm) if warm else None,
+        "peak_gb": max(run["peak_gb"] for run in runs),
+        "runs": runs,
+    }
+
+
+def chart(report: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = sorted((r["examples_per_second"], name) for name, r in report["results"].items() if "error" not in r)
+    figure = Figure(figsize=(8, 0.3 * len(rows) + 1.3), layout="constrained")
+    work, machine = report["workload"], report["environment"]
+    hardware = machine["gpu"] or f"{machine['threads']} threads of {machine['cpu']}"
+    axes = figure.add_subplot(xlabel="examples per second (label: times the baseline)")
+    figure.suptitle(f"{Path(work['model']).name} on {work['data']}, {work['precision']}, {hardware}", fontsize=10)
+    colours = [
+        {"lit_jit": "#1f6fb2", "ceiling": "#dddddd"}.get(n, "#8fb8dc" if "jit" in n.lower() else "#999999")
+        for _, n in rows
+    ]
+    bars = axes.barh(
+        [name.replace("-method", "'s method (re-created)") for _, name in rows], [r for r, _ in rows], color=colours
+    )
+    axes.bar_label(
+        bars, [f" {ratio:.1f}x" if (ratio := report["results"][n].get("times_baseline")) else "" for _, n in rows]
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="nested SQuAD (.json), or JSON Lines with question and answer")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*CONTENDERS, *ON_REQUEST], default=list(CONTENDERS), metavar="NAME"
+    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--seconds", type=float, default=20, help="of steady steps for each run, and two steps at least"
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="gets the endings .json and .png")
+    arguments = parser.parse_args()
+    accelerator = choose_accelerator("auto")
+    work = Workload(arguments.model, arguments.data, accelerator, choose_precision(accelerator), arguments.seconds)
+    report = compare(work, arguments.only, arguments.repeats)
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    arguments.out.with_suffix(".json").write_text(json.dumps(report, indent=2))
+    chart(report, arguments.out.with_suffix(".png"))
+    if failed := [name for name, result in report["results"].items() if "error" in result]:
+        raise SystemExit(f"These did not finish: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

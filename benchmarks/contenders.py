@@ -1,0 +1,194 @@
+"""The contenders. `python -m benchmarks.contenders NAME WORKLOAD_JSON` runs one and prints its figures.
+
+All use fp32 weights, fused AdamW, clipping at 1 and the same precision. NeMo's and torchtune's methods are re-created
+here; neither library is run.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import lightning as L
+import torch
+from torch.nn import functional as F
+
+import lit_jit
+from benchmarks.clock import Clock, Timed, bare_trainer
+from benchmarks.workload import LR, Workload, padded
+
+Figures = dict[str, Any]
+ROW, ROWS = 512, 4
+
+
+class Plain(L.LightningModule):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        return self.model(**batch).loss
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.AdamW(self.parameters(), LR, fused=True)
+
+    def configure_gradient_clipping(self, *args: Any, **kwargs: Any) -> None:
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)  # Lightning's own refuses a fused optimizer
+
+
+class Packed(Plain):
+    def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        # transformers finds the example boundaries from the positions.
+        hidden = self.model.model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)[0]
+        labels = batch["labels"][:, 1:]
+        return F.cross_entropy(self.model.lm_head(hidden[:, :-1][labels != -100]).float(), labels[labels != -100])
+
+
+def _fit(work: Workload, module: Plain, batches: list[dict[str, Any]], examples: int, *callbacks: Any) -> Figures:
+    timed = Timed(work.seconds)
+    trainer = bare_trainer(timed, *callbacks, accelerator=work.accelerator, precision=work.precision)
+    trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
+    return timed.clock.result(sum(batch["input_ids"].numel() for batch in batches) / examples)
+
+
+def baseline(work: Workload, compiler: str | None = None) -> Figures:
+    """Random batches of 8, padded to the longest, with the model's own loss."""
+    examples, module, batches = work.examples(), Plain(work.load_model()), []
+    for at in range(0, len(examples), 8):
+        ids, labels = map(list, zip(*examples[at : at + 8], strict=True))
+        mask = padded([[1] * len(row) for row in ids], 0)
+        batches.append({"input_ids": padded(ids, 0), "attention_mask": mask, "labels": padded(labels, -100)})
+    if compiler == "whole":
+        module.model.compile()
+    return _fit(work, module, batches, len(examples), *([lit_jit.JitTransform()] if compiler == "callback" else []))
+
+
+def torchtune_method(work: Workload) -> Figures:
+    """Packed rows, the head on answer positions only, and each block compiled. Examples longer than a row are left out."""
+    examples = [example for example in work.examples() if len(example[0]) <= ROW]
+    rows: list[list[Any]] = []
+    for example in examples:  # first fit, which fills rows better than torchtune's own in-order packing
+        row = next((row for row in rows if sum(len(ids) for ids, _ in row) + len(example[0]) <= ROW), None)
+        rows.append([example]) if row is None else row.append(example)
+    columns = {
+        "input_ids": padded([[token for ids, _ in row for token in ids] for row in rows], 0, ROW),
+        "position_ids": padded([[at for ids, _ in row for at in range(len(ids))] for row in rows], 0, ROW),
+        "labels": padded([[label for _, labels in row for label in labels] for row in rows], -100, ROW),
+    }
+    batches = [{name: tensor[at : at + ROWS] for name, tensor in columns.items()} for at in range(0, len(rows), ROWS)]
+    module = Packed(work.load_model())
+    for layer in module.model.model.layers:
+        layer.compile()
+    return _fit(work, module, batches, len(examples))
+
+
+def trl(work: Workload, compiled: bool = False, **settings: Any) -> Figures:
+    """The real SFTTrainer. Compiled means block by block: its own `torch_compile` takes as long as NeMo's method."""
+    import datasets
+    import transformers
+    from trl import SFTConfig, SFTTrainer
+
+    examples, model, clock = work.examples(), work.load_model(), Clock(work.seconds)
+    masks = [[int(label != -100) for label in labels] for _, labels in examples]
+    table = datasets.Dataset.from_dict({"input_ids": [ids for ids, _ in examples], "completion_mask": masks})
+    for layer in model.model.layers if compiled else ():
+        layer.compile()
+    slots = []
+
+    class Callback(transformers.TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            clock.begin()
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            control.should_training_stop = clock.step(slots[-1])
+
+    class Trainer(SFTTrainer):
+        def training_step(self, model: Any, inputs: Any, *args: Any) -> Any:
+            slots.append(inputs["input_ids"].numel())
+            return super().training_step(model, inputs, *args)
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings |= {"bf16": work.precision == "bf16-mixed", "fp16": work.precision == "16-mixed"}
+        settings |= {
+            "use_cpu": work.accelerator == "cpu",
+            "gradient_checkpointing": False,
+            "completion_only_loss": True,
+        }
+        config = SFTConfig(
+            folder, learning_rate=LR, optim="adamw_torch_fused", save_strategy="no", report_to=[], **settings
+        )
+        trainer = Trainer(
+            model, config, train_dataset=table, processing_class=work.load_tokenizer(), callbacks=[Callback()]
+        )
+        trainer.train()
+        total = sum(batch["input_ids"].numel() for batch in trainer.get_train_dataloader())
+    return clock.result(total / len(examples))
+
+
+def ours(work: Workload, **settings: Any) -> Figures:
+    """The recipe's own config, with validation and checkpoints taken out."""
+    import fiddle as fdl
+
+    from lit_jit.train.hardware import tune_process
+    from recipes.sft import sft
+    from recipes.squad import squad
+
+    recipe = squad if work.is_squad else partial(sft, prompt="{question}\n", completion="{answer}")
+    settings |= {"accelerator": work.accelerator, "precision": work.precision, "val_fraction": 0.0, "epochs": 1000}
+    config, timed = recipe(model=work.model, data=work.data, **settings), Timed(work.seconds)
+    config.trainer.callbacks = [timed, config.trainer.callbacks[0]]
+    config.trainer.enable_checkpointing = config.trainer.enable_progress_bar = False
+    tune_process()
+    parts = fdl.build(dict(fdl.ordered_arguments(config)))
+    with tempfile.TemporaryDirectory() as folder:
+        lit_jit.finetune(**parts | {"log": folder})
+    sizes = [(batch["input_ids"].numel(), batch["examples"]) for batch in parts["data"].train_dataloader()]
+    slots, examples = map(sum, zip(*sizes, strict=True))
+    report = parts["trainer"].callbacks[1].report
+    details = {key: value for module in report.modules for key, value in module.details.items()}
+    return timed.clock.result(slots / examples) | {"graphs": report.graphs, "fallbacks": report.fallbacks} | details
+
+
+def matmul(work: Workload) -> Figures:
+    """The mean rate over some seconds, as a run would meet it."""
+    dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(work.precision, torch.float32)
+    a, b, out = torch.randn(3, 2048, 2048, dtype=dtype, device=work.accelerator)
+    float(torch.mm(a, b, out=out)[0, 0])
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() - start < min(work.seconds, 4) or not count:
+        float(torch.mm(a, b, out=out)[0, 0])
+        count += 1
+    return {"gflops": count * 2 * 2048**3 / (time.perf_counter() - start) / 1e9}
+
+
+_TRL_PACKED = {"packing": True, "max_length": 1024, "per_device_train_batch_size": 1}
+_TRL_GROUPED = {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 8}
+CONTENDERS: dict[str, Callable[[Workload], Figures]] = {
+    "baseline": baseline,
+    "lit_jit": ours,
+    "matmul": matmul,
+    "torchtune-method": torchtune_method,
+    "baseline+JitTransform": partial(baseline, compiler="callback"),
+    "nemo-method": partial(baseline, compiler="whole"),
+    "trl-packed": partial(trl, **_TRL_PACKED),
+    "trl-packed-compiled": partial(trl, compiled=True, **_TRL_PACKED),
+    "trl-grouped": partial(trl, **_TRL_GROUPED),
+    "lit_jit-eager": partial(ours, jit="off"),
+    "lit_jit-thunder": partial(ours, jit="thunder"),
+    "lit_jit-packed": partial(ours, packing="packed"),
+    "lit_jit-padded": partial(ours, packing="padded"),
+}
+ON_REQUEST: dict[str, Callable[[Workload], Figures]] = {
+    "lit_jit-onnxruntime": partial(ours, jit="onnxruntime"),
+    "lit_jit-sdpa": partial(ours, attention="sdpa"),
+    "lit_jit-checkpointing": partial(ours, activation_checkpointing=True),
+    "lit_jit-flex": partial(ours, attention="flex"),
+    "lit_jit-cuda-graphs": partial(ours, cuda_graphs=True),
+}
+
+if __name__ == "__main__":
+    figures = (CONTENDERS | ON_REQUEST)[sys.argv[1]](Workload(**json.loads(sys.argv[2])))
+    print("\n" + json.dumps(figures))

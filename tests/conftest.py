@@ -1,0 +1,39 @@
+import json
+import os
+import tempfile
+
+import pytest
+
+# Before anything imports the hub's client: no test may reach the network or the user's caches.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": _CACHE.name, "MASTER_ADDR": "127.0.0.1"}
+if os.path.exists("/sys/class/net/lo"):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from tests.helpers import tiny_tokenizer
+
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory, tokenizer):
+    """A folder with a tiny `model` and `data.jsonl`."""
+    from tests.helpers import questions, tiny_model
+
+    folder = tmp_path_factory.mktemp("saved")
+    tiny_model().save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, questions(14))))
+    return folder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=3, help="SIGKILLed runs in the single-process resume test")

@@ -1,0 +1,77 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lit_jit import SFTDataModule, SquadDataModule, sample_path
+from lit_jit.data.rows import Rows
+from lit_jit.data.schedule import Schedule
+
+
+class Letters:
+    eos_id = 1
+
+    def text_to_ids(self, text):
+        return list(text.encode())
+
+
+@st.composite
+def prefix_trees(draw):
+    """Each text grows from a prefix of an earlier one; some are equal, and some answers overlap another's prompt."""
+    grown, rows = ["r"], []
+    for _ in range(draw(st.integers(1, 25))):
+        parent = draw(st.sampled_from(grown))
+        grown.append((parent[: draw(st.integers(1, 40))] + draw(st.text("ab", min_size=1, max_size=25)))[:45])
+        cut = draw(st.integers(1, len(grown[-1]) - 1))
+        rows.append({"prompt": grown[-1][:cut], "completion": grown[-1][cut:]})
+    return rows
+
+
+@pytest.mark.parametrize("packing", ["shared", "packed", "padded"])
+@given(prefix_trees(), st.integers(46, 120), st.integers(1, 3))
+def test_every_example_survives_packing_once(packing, rows, width, size):
+    expected = Counter(
+        (text[:at], text[at])
+        for row in rows
+        for text in [(row["prompt"] + row["completion"] + "\1").encode()]
+        for at in range(len(row["prompt"]), len(text))
+    )
+    data = SFTDataModule(rows, Letters(), val_fraction=0, packing=packing, seq_length=width, micro_batch_size=size)
+    found, batches = Counter(), list(data.train_dataloader())
+    for batch in batches:
+        for source, target, weight in zip(
+            *(batch[key].tolist() for key in ("sources", "targets", "weights")), strict=True
+        ):
+            row, slot = divmod(source, batch["input_ids"].shape[1])
+            seen = [j for j in range(slot + 1) if packing == "padded" or slot < batch["ends"][row, j]]
+            assert packing == "padded" or batch["position_ids"][row, seen].tolist() == list(range(len(seen)))
+            found[bytes(batch["input_ids"][row, seen].tolist()), target] += weight
+        assert packing == "padded" or batch["input_ids"].shape == (size, width)
+    assert found == expected and sum(batch["examples"] for batch in batches) == len(rows)
+    assert sum(batch["tokens"] for batch in batches) == sum(data._schedules["train"].rows.lengths)
+
+
+@given(st.integers(1, 70), st.integers(1, 3), st.booleans(), st.integers(0, 5))
+def test_steps_hold_the_same_rows_on_any_number_of_ranks(count, ranks, buckets, epoch):
+    schedule = Schedule(Rows([[i] for i in range(count)], [i % 7 for i in range(count)]), np.zeros(count, int), buckets)
+    alone = schedule.steps(epoch, size=2 * ranks, place=(0, 1), shuffle=True, seed=0)
+    parts = [schedule.steps(epoch, size=2, place=(rank, ranks), shuffle=True, seed=0) for rank in range(ranks)]
+    assert [[row for step in steps for row in step.rows] for steps in zip(*parts, strict=True)] == [
+        s.rows for s in alone
+    ]
+    assert sorted(row for step in alone for row in step.rows) == list(range(count))
+
+
+def test_rows_are_full_and_passages_shared(tokenizer):
+    data = SquadDataModule(sample_path(), tokenizer, seq_length=2048, val_fraction=0)
+    batches = list(data.train_dataloader())
+    laid = sum(batch["tokens"] for batch in batches)
+    assert laid > 0.9 * 2048 * len(batches) and laid < 0.3 * data._tables["train"].lengths.sum()
+
+
+def test_common_header_is_laid_down_once_a_row():
+    rows = [{"prompt": "h" * 100 + str(i), "completion": "x"} for i in range(100, 200)]
+    batches = list(SFTDataModule(rows, Letters(), seq_length=256, val_fraction=0).train_dataloader())
+    assert len(batches) <= 3 and all((batch["input_ids"] == ord("h")).sum() == 100 for batch in batches)
