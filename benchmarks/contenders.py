@@ -67,7 +67,7 @@ def baseline(work: Workload, compiler: str | None = None) -> Figures:
 
 
 def torchtune_method(work: Workload) -> Figures:
-    """Packed rows, the head on answer positions only, and each block compiled. Examples longer than a row are left out."""
+    """Packed rows, the head on answer positions only, and each block compiled. Longer examples are left out."""
     examples = [example for example in work.examples() if len(example[0]) <= ROW]
     rows: list[list[Any]] = []
     for example in examples:  # first fit, which fills rows better than torchtune's own in-order packing

@@ -1,4 +1,4 @@
-"""Optimizer recipes. Each function returns an unbuilt `fdl.Config` for `finetune(optim=...)` or `CausalLM(optim=...)`."""
+"""Optimizer recipes. Each returns an unbuilt `fdl.Config`, for the `optim` of `finetune` or `CausalLM`."""
 
 import math
 from collections.abc import Callable
@@ -99,7 +99,7 @@ class _Optimizer:
         fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
         optimizer = torch.optim.AdamW([group for group in groups if group["params"]], self.lr, fused=fused)
         # Left to unscale inside its own kernel, it cannot be clipped, and Lightning refuses to try.
-        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+        optimizer._step_supports_amp_scaling = False
         return optimizer
 
 

@@ -40,10 +40,19 @@ def test_recipes_use_public_names_only():
 
 
 def test_imports_are_lazy():
-    succeeds(
-        "-c",
-        "import sys; from lit_jit import JitTransform; JitTransform(); assert not {'transformers', 'datasets', 'thunder'} & set(sys.modules)",
-    )
+    # `import lightning` loads a little of transformers wherever that is installed, through torchmetrics.
+    script = """
+import sys
+import lit_jit
+assert "torch" not in sys.modules
+import lightning
+before = set(sys.modules)
+from lit_jit import JitTransform
+JitTransform()
+heavy = ("transformers", "datasets", "thunder", "peft", "lit_jit.lm", "lit_jit.data")
+assert not [name for name in set(sys.modules) - before if name.startswith(heavy)] and "datasets" not in sys.modules
+"""
+    succeeds("-c", script)
     done = succeeds("-X", "importtime", "-m", "recipes.squad", "--help")
     assert "global_batch_size" in done.stdout and " torch\n" not in done.stderr
 

@@ -34,8 +34,8 @@ class Cells:
     def value(self, column: str) -> Any:
         if column not in self.values:
             raise DataError(
-                f"{self.where}: the column {column!r} is missing; there is {', '.join(map(str, self.names)) or 'none'}. "
-                "Add or rename it."
+                f"{self.where}: the column {column!r} is missing; "
+                f"there is {', '.join(map(str, self.names)) or 'none'}. Add or rename it."
             )
         return self.values[column]
 

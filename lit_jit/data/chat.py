@@ -46,7 +46,7 @@ def _render(example: Example, vocabulary: Vocabulary, messages: list[dict[str, s
     if not vocabulary.native or not vocabulary.tokenizer.chat_template:
         raise DataError(
             f"{example.where} is a conversation, but the tokenizer has no chat template. "
-            "Use an instruction-tuned model such as HuggingFaceTB/SmolLM2-135M-Instruct, or set tokenizer.chat_template."
+            "Use a chat model such as HuggingFaceTB/SmolLM2-135M-Instruct, or set tokenizer.chat_template."
         )
     try:
         return vocabulary.tokenizer.apply_chat_template(messages, tokenize=False)

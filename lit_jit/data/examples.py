@@ -115,8 +115,9 @@ class ExampleReader:
                 "Rename the columns, or use recipes.sft with templates."
             )
         raise DataError(
-            f"{found}, which is no known layout: prompt + completion, instruction + output, context + question + answer, "
-            "messages, or text. Rename the columns, or give templates such as --prompt '{question}\\n' --completion '{answer}'."
+            f"{found}, which is no known layout: prompt + completion, instruction + output, "
+            "context + question + answer, messages, or text. "
+            "Rename the columns, or give templates such as --prompt '{question}\\n' --completion '{answer}'."
         )
 
     def _label(self, cells: Cells, column: str) -> str | None:
@@ -217,4 +218,5 @@ def _answers(cells: Cells) -> tuple[list[str], int | None]:
     answers = [text for text in (cells.as_text(item, column) for item in texts) if text.strip()]
     if texts and not answers:
         cells.notices.add(f"An empty answer was taken as {UNANSWERABLE!r}", cells.where)
-    return answers, int(starts[0]) if starts and str(starts[0]).isdecimal() and len(str(starts[0])) < 10 else None
+    start = str(starts[0]) if starts else ""
+    return answers, int(start) if start.isdecimal() and len(start) < 10 else None

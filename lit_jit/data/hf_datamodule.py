@@ -23,7 +23,7 @@ _BUILDERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".tsv": "csv", ".
 
 
 class HFDatasetDataModule(OrderedDataModule):
-    """Batches are dicts of tensors, padded on the right: `labels` with -100, masks with 0, the rest with `pad_token_id`.
+    """Batches are dicts of right-padded tensors: `labels` with -100, masks with 0, the rest with `pad_token_id`.
 
     Args:
         path_or_dataset: A hub id, a path, a `Dataset` or a `DatasetDict`.
@@ -61,8 +61,8 @@ class HFDatasetDataModule(OrderedDataModule):
         self.num_workers, self.pin_memory, self.persistent_workers = num_workers, pin_memory, persistent_workers
         self.pad_token_id, self.pad_seq_len_divisible = pad_token_id, pad_seq_len_divisible
         self.use_dist_sampler = use_dist_sampler
-        self._roles = {name: "train" for name in train_aliases} | {name: "val" for name in val_aliases}
-        self._roles |= {name: "test" for name in test_aliases} | {role: role for role in SPLIT_NAMES}
+        self._roles = dict.fromkeys(train_aliases, "train") | dict.fromkeys(val_aliases, "val")
+        self._roles |= dict.fromkeys(test_aliases, "test") | {role: role for role in SPLIT_NAMES}
         self._splits: dict[str, datasets.Dataset] = {}
         self._warned = False
         for name, dataset in _load(path_or_dataset, split, load_dataset_kwargs):
@@ -217,7 +217,7 @@ def _by_rows(columns: dict[str, Any], collate: Callable[[list[dict[str, Any]]], 
 
 
 def _pad(columns: dict[str, Any], pad_id: int, multiple: int) -> dict[str, Any]:
-    batch = {}
+    batch: dict[str, Any] = {}
     for name, values in columns.items():
         try:
             rows = [torch.as_tensor(value) for value in values]

@@ -26,7 +26,7 @@ class OrderedDataModule(LightningDataModule):
         epoch, done = 0, 0
         if self.trainer is not None:
             # The Trainer's counts, not the loader's, which runs ahead when it prefetches.
-            loop = self.trainer.fit_loop
+            loop: Any = self.trainer.fit_loop
             epoch = max(loop.epoch_progress.current.started - 1, 0)
             done = loop.epoch_loop.batch_progress.current.processed
             if done and done >= self.trainer.num_training_batches:

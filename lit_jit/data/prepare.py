@@ -30,14 +30,22 @@ class Preparation:
     progress: bool
 
     def tables(
-        self, splits: dict[str, Split], hold_out: float = 0.0, seed: int = 0
+        self, splits: dict[str, Split], hold_out: float, seed: int, recent: dict[str, Any]
     ) -> tuple[dict[str, TokenTable], dict[str, Any]]:
-        """A table for each split, and facts about them. `hold_out` moves that share of "train" to "val"."""
+        """A table for each split, and facts about them. `hold_out` moves that share of "train" to "val".
+
+        `recent` carries the last answer between one datamodule's calls, since every Trainer stage asks again.
+        """
+        contents = {role: split.digest() for role, split in splits.items()}
+        key = (contents, self.reader, self.limit, self.special_tokens, hold_out, seed if hold_out else None)
         tokenizer = self.vocabulary.digest()
-        settings = (self.reader, self.limit, self.special_tokens, hold_out, seed if hold_out else None)
-        key = tokenizer and (tokenizer, settings, {role: split.digest() for role, split in splits.items()})
-        folder, facts = cached(key or None, partial(self._build, splits, hold_out, seed))
-        return {role: TokenTable(folder / f"{role}.arrow") for role in facts["splits"]}, facts
+        if recent.get("key") != (key, tokenizer or self.vocabulary.tokenizer) or not recent["folder"].exists():
+            folder, facts = cached(
+                (key, tokenizer) if tokenizer else None, partial(self._build, splits, hold_out, seed)
+            )
+            recent.update(key=(key, tokenizer or self.vocabulary.tokenizer), folder=folder, facts=facts)
+        facts = recent["facts"]
+        return {role: TokenTable(recent["folder"] / f"{role}.arrow") for role in facts["splits"]}, facts
 
     def _build(self, splits: dict[str, Split], hold_out: float, seed: int, folder: Path) -> dict[str, Any]:
         notices = Notices()

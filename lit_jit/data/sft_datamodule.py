@@ -87,6 +87,8 @@ class SFTDataModule(OrderedDataModule):
         self._facts: dict[str, Any] = {}
         self._schedules: dict[str, Schedule] = {}
         self._needs = ModelNeeds()
+        self._width = 0
+        self._recent: dict[str, Any] = {}
 
     def preview(self, count: int) -> Iterator[dict[str, str]]:
         """The source's first examples as read: before splitting, shortening or the end-of-text token."""
@@ -103,11 +105,10 @@ class SFTDataModule(OrderedDataModule):
     @override
     def setup(self, stage: str | None = None) -> None:
         """Ranks wait on the cache's lock while one of them tokenizes, so there is no `prepare_data`."""
-        module = self.trainer.lightning_module if self.trainer else None
-        self._needs = module._data_needs() if hasattr(module, "_data_needs") else self._needs  # type: ignore[union-attr]
+        module: Any = self.trainer.lightning_module if self.trainer else None
+        self._needs = module._data_needs() if hasattr(module, "_data_needs") else self._needs
         self._vocabulary_in_use = self._vocabulary()
-        kind = stage if stage in ("test", "predict") else "fit"
-        self._prepare(kind)
+        self._prepare(stage if stage in ("validate", "test", "predict") else "fit")
 
     @override
     def train_dataloader(self) -> DataLoader:
@@ -115,10 +116,13 @@ class SFTDataModule(OrderedDataModule):
 
     @override
     def val_dataloader(self) -> DataLoader | list:
+        if not self._tables:
+            self.setup("validate")
         return self._loader_for("val") if "val" in self._schedules else []
 
     @override
     def test_dataloader(self) -> DataLoader | list:
+        self.setup("test")
         return self._loader_for("test") if "test" in self._schedules else self.val_dataloader()
 
     @override
@@ -133,6 +137,8 @@ class SFTDataModule(OrderedDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         if "settings" not in state_dict or self.trainer is None or self.trainer.state.fn != "fit":
+            return
+        if self._resume_at == (0, 0):  # nothing to spoil; the Tuner saves such a state around its trials
             return
         self._saved = state_dict["settings"]
         self._prepare("fit")
@@ -159,10 +165,6 @@ class SFTDataModule(OrderedDataModule):
             "devices": self._place[1],
         }
 
-    def _has_validation(self) -> bool:
-        splits, hold_out = self._splits("fit")
-        return self.eval_examples != 0 and ("val" in splits or hold_out > 0)
-
     def _vocabulary(self) -> Vocabulary:
         tokenizer = self._needs.tokenizer if self.tokenizer is None else self.tokenizer
         if tokenizer is None:
@@ -181,7 +183,7 @@ class SFTDataModule(OrderedDataModule):
         reader = dataclasses.replace(self._reader, labelled=kind != "predict")
         leader = self._place[0] == 0
         preparation = Preparation(reader, vocabulary, self._limit, self.special_tokens, progress=leader)
-        tables, facts = preparation.tables(splits, hold_out, self.seed)
+        tables, facts = preparation.tables(splits, hold_out, self.seed, self._recent)
         self._facts = facts["splits"]
         largest = max(split["largest_id"] for split in self._facts.values())
         if needs.vocab_size and largest >= needs.vocab_size:
@@ -210,11 +212,11 @@ class SFTDataModule(OrderedDataModule):
             return {"predict": _first_of(found, "test", "train", "val")}, 0.0
         if kind == "test" and "test" in found:
             return {"test": found["test"]}, 0.0
-        if "train" not in found and (self.trainer is None or self.trainer.state.fn == "fit"):
+        if "train" not in found and kind == "fit":
             raise DataError(
                 f"{self.source} has no train split, only {', '.join(found) or 'others'}. Point to one file."
             )
-        splits = {role: found[role] for role in ("train", "val") if role in found}
+        splits: dict[str, Split] = {role: found[role] for role in ("train", "val") if role in found}
         if self.val_source is not None:
             splits["val"] = _first_of(open_source(self.val_source), "val", "test", "train")
         return splits or {"val": _first_of(found)}, 0.0 if "val" in splits or not splits else self.val_fraction
@@ -244,8 +246,9 @@ class SFTDataModule(OrderedDataModule):
             shape = f"padded rows, row fill {used / sum(math.prod(dataset.shape(step)) for step in steps):.0%}"
         validation = sum(map(len, self._schedules["val"].rows.members)) if "val" in self._schedules else 0
         return (
-            f"Data: {facts['examples']:,} training examples ({facts['shortened']} shortened, {facts['skipped']} skipped), "
-            f"{validation:,} for validation. {tokens:,} tokens, {tokens - laid:,} saved by sharing; {shape}."
+            f"Data: {facts['examples']:,} training examples in the {facts['layout']} layout "
+            f"({facts['shortened']} shortened, {facts['skipped']} skipped), {validation:,} for validation. "
+            f"{tokens:,} tokens, {tokens - laid:,} saved by sharing; {shape}."
         )
 
     def _dataset(self, role: str) -> RowDataset:

@@ -43,12 +43,16 @@ class Split:
             yield from read_dataset(self.items, self.name)
 
     def digest(self) -> str:
-        """From the content, never from a date or a name, so that an edited source cannot come back stale."""
+        """From the content, never from a date alone, so that an edited source cannot come back stale."""
         digest = hashlib.sha256(self.name.encode(errors="replace"))
         for path in self.files:
             with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        if self.items is not None:
+                digest.update(os.fsencode(path) + hashlib.file_digest(file, "sha256").digest())
+        if hasattr(self.items, "format") and self.items.format["type"] != "custom":
+            for table in self.items.with_format("arrow").iter(4096):
+                for batch in table.to_batches():
+                    digest.update(str(batch.schema).encode() + batch.serialize().to_pybytes())
+        elif self.items is not None:
             for row, _ in self.rows(Reading(lambda _: True)):
                 digest.update(repr(row).encode(errors="backslashreplace"))
         return digest.hexdigest()
@@ -141,7 +145,7 @@ def _folder(folder: Path) -> dict[str, Split]:
         )
     if None in by_role and len(by_role) > 1:
         raise DataError(
-            f"{by_role[None][0]} belongs to no split. Put train, validation or test in its name, or move it out of {folder}."
+            f"{by_role[None][0]} belongs to no split. Put train, validation or test in its name, or move it away."
         )
     for files in by_role.values():
         if len({file_format(path) for path in files}) > 1:

@@ -64,9 +64,10 @@ class TokenTable:
 def write_table(path: Path, items: Iterable[Tokens]) -> dict[str, Any]:
     """Returns the table's counts, and a digest of what training would see."""
     digest, examples, targets, largest = hashlib.sha256(), 0, 0.0, 0
-    items = iter(items)
+    items, layout = iter(items), None
     with ArrowWriter(path=str(path), schema=_SCHEMA) as writer:
         while chunk := list(islice(items, 2048)):
+            layout = chunk[0].example.layout
             arrays = [np.array(item.ids, np.int32) for item in chunk]
             ids = [array.tobytes() for array in arrays]
             spans = [[edge for span in item.spans for edge in span] for item in chunk]
@@ -77,7 +78,13 @@ def write_table(path: Path, items: Iterable[Tokens]) -> dict[str, Any]:
             examples, largest = examples + len(chunk), max(largest, int(np.concatenate(arrays).max()))
             targets += sum(item.example.weight * (b - a) for item in chunk for a, b in item.spans)
         writer.finalize()
-    return {"examples": examples, "target_weight": targets, "largest_id": largest, "digest": digest.hexdigest()}
+    return {
+        "layout": layout,
+        "examples": examples,
+        "target_weight": targets,
+        "largest_id": largest,
+        "digest": digest.hexdigest(),
+    }
 
 
 def _record(item: Tokens) -> str:

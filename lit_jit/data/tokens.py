@@ -54,7 +54,7 @@ class Encoder:
         text, places = render_chat(example, self.vocabulary)
         cuts = [cut for place in places for cut in place]
         *prefixes, ids = map(self.vocabulary.with_bos, self.vocabulary.encode_all([text[:cut] for cut in cuts]))
-        shared = [len(os.path.commonprefix([prefix, ids])) for prefix in prefixes]  # type: ignore[type-var]
+        shared = [len(os.path.commonprefix([prefix, ids])) for prefix in prefixes]
         if ids[-1] not in self.vocabulary.specials.values():  # a template with no end marker
             ids = [*ids, self.vocabulary.eos]
         # A token that straddles an edge of the turn counts as part of it.

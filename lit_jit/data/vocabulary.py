@@ -44,7 +44,7 @@ class Vocabulary:
                 f"The tokenizer is a {type(tokenizer).__name__}. "
                 "Give a transformers tokenizer, or an object with text_to_ids and eos_id."
             )
-        self.eos = getattr(tokenizer, "eos_token_id" if self.native else "eos_id", None)
+        self.eos: Any = getattr(tokenizer, "eos_token_id" if self.native else "eos_id", None)
         if self.eos is None:
             raise DataError("The tokenizer has no end-of-text token, so answers could not end. Set its eos_token.")
         self.bos, self.specials = None, {}
@@ -112,7 +112,7 @@ class Vocabulary:
         return self.tokenizer(texts, split_special_tokens=split_special_tokens, **options)["input_ids"] if texts else []
 
     def _guarded(self, text: str) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for index, part in enumerate(self.special_pattern.split(text)):
             ids += [self.specials[part]] if index % 2 else self._native([plain(part)], split_special_tokens=True)[0]
         return ids

@@ -24,7 +24,8 @@ from lit_jit.jit.report import JitReport, headline, totals
 from lit_jit.jit.select import select, structure
 
 
-class JitTransform(Callback, pytorch_lightning.Callback):  # the two packages' Trainers each check for their own class
+# The Trainers of the two packages each check for their own class.
+class JitTransform(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Compiles a LightningModule's inner module in place, and keeps a `report` of what really compiled.
 
     Args:
@@ -45,6 +46,13 @@ class JitTransform(Callback, pytorch_lightning.Callback):  # the two packages' T
             if unused := unused_options(item):
                 rank_zero_warn(f"JitTransform: the {backend_name(item)} backend ignores {' and '.join(unused)}.")
         self._forget()
+
+    def _forget(self) -> None:
+        self._owner: weakref.ref[nn.Module] | None = None
+        self._groups: dict[Hashable, Group] = {}
+        self._warned: set[str] = set()
+        self._calls_before: list[int] = []
+        self._settled = self._announced = self._cuda_graphs = False
 
     @property
     def _runs_custom_ops(self) -> bool:
@@ -104,13 +112,6 @@ class JitTransform(Callback, pytorch_lightning.Callback):  # the two packages' T
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_batch_start
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_batch_end
     on_train_end = on_validation_end = on_test_end = on_predict_end = _on_stage_end
-
-    def _forget(self) -> None:
-        self._owner: weakref.ref[nn.Module] | None = None
-        self._groups: dict[Hashable, Group] = {}
-        self._warned: set[str] = set()
-        self._calls_before: list[int] = []
-        self._settled = self._announced = self._cuda_graphs = False
 
     def _install(self, trainer: Any, pl_module: Any) -> None:
         """Bring the model in line with the configs. Groups outlive this, so repeating it compiles nothing again."""

@@ -22,7 +22,7 @@ from torch._dynamo import eval_frame, exc, utils
 
 from lit_jit.jit.errors import brief
 
-TracingError = exc.TorchDynamoException
+TracingError = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
 RestartTracing = exc.RestartAnalysis  # raised through a backend to ask for another trace
 
 _SETTINGS = {
@@ -77,7 +77,7 @@ def eager_backward_lowering() -> Any:
     return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
 
 
-@dataclass
+@dataclass(eq=False)
 class Events:
     """What Dynamo did during one call."""
 
@@ -87,10 +87,13 @@ class Events:
     recompiles: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
-
-def _not_reported(record: logging.LogRecord) -> bool:
-    """Drops the pages that Dynamo logs about failures which the report gives in a line."""
-    return record.levelno != logging.WARNING or not re.search("WON'T CONVERT|hit config", record.getMessage())
+    def filter(self, record: logging.LogRecord) -> bool:
+        """Drops the pages that Dynamo logs about failures which the report gives in a line."""
+        text = record.getMessage() if record.levelno == logging.WARNING else ""
+        if "hit config" in text:  # the only trace of a recompile limit
+            reason = re.search("last reason: (.*)", text)
+            self.failures.append(f"too many recompiles ({_cause(reason and reason[1])})")
+        return not re.search("WON'T CONVERT|hit config", text)
 
 
 @contextmanager
@@ -100,12 +103,12 @@ def watch(limit: int) -> Iterator[Events]:
     newest = utils.get_compilation_metrics()[-1:]
     known_breaks = len(utils.graph_break_reasons)
     log = logging.getLogger("torch._dynamo.convert_frame")
-    log.addFilter(_not_reported)
+    log.addFilter(events)
     try:
         with torch._dynamo.config.patch(_SETTINGS | {"recompile_limit": limit}):
             yield events
     finally:
-        log.removeFilter(_not_reported)
+        log.removeFilter(events)
         # The metrics are a short ring buffer, so new records are found by identity and not by count.
         fresh = itertools.takewhile(lambda r: not newest or r is not newest[0], utils.get_compilation_metrics()[::-1])
         for record in list(fresh)[::-1]:
@@ -121,14 +124,16 @@ def _read(record: Any, events: Events) -> None:
     events.seconds += (record.duration_us or 0) / 1e6
     failure = record.fail_type or ""
     where = [(record.fail_user_frame_filename, record.fail_user_frame_lineno)]
-    if re.search("recompile.?limit", f"{failure} {record.fail_reason}", re.IGNORECASE):
-        events.failures.append(f"too many recompiles ({brief(record.recompile_reason)})")
-    elif any(name in failure for name in _SOFT_FAILURES):
+    if any(name in failure for name in _SOFT_FAILURES):
         events.breaks.append(_located(record.fail_reason, where))
     elif failure:
         events.failures.append(_located(record.fail_reason, where))
     elif record.cache_size and record.graph_op_count:
-        events.recompiles.append(re.sub(r"^[\d/_]+: ", "", brief(record.recompile_reason).partition("  #")[0]))
+        events.recompiles.append(_cause(record.recompile_reason))
+
+
+def _cause(guard: str | None) -> str:
+    return re.sub(r"^[\d/_]+: ", "", brief(guard).partition("  #")[0])
 
 
 def _located(reason: str, stack: list[tuple[str | None, int | None]]) -> str:

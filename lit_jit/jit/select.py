@@ -1,7 +1,7 @@
 """Which modules a selector names, and which of them can share one compile."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -35,7 +35,7 @@ def select(pl_module: nn.Module, selector: str | None) -> Named:
     return found
 
 
-def structure(module: nn.Module) -> Hashable:
+def structure(module: nn.Module) -> tuple:
     """Equal for modules that one graph is likely to serve. Dynamo's guards still have the last word."""
     tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     return (

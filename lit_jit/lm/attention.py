@@ -102,7 +102,7 @@ def _attention(
         out = tiled_attention(q * scale, k, v, tree.ends, tree.positions, window)
     elif tree.block_masks and not dropout:
         capped = (lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None
-        out = flex_attention(q, k, v, capped, tree.block_masks[window], scale, enable_gqa=True).transpose(1, 2)  # type: ignore[union-attr]
+        out = flex_attention(q, k, v, capped, tree.block_masks[window], scale, enable_gqa=True).transpose(1, 2)
     else:
         out = _masked(q, k, v, tree.mask(window), dropout, scale, softcap)
     return out.flatten(0, 1)[None].contiguous(), None

@@ -38,7 +38,7 @@ class CausalLM(LightningModule):
         tokenizer: `None` loads the model's own, if the model is given by name.
         peft: `LoRA(...)`, to train adapters only.
         optim: A config from `lit_jit.optim`. `None` is AdamW at 1e-5.
-        metrics: Functions `(prediction, answers) -> float`, as a list or by name. Their means are logged as `val_<name>`.
+        metrics: Functions `(prediction, answers) -> float`, as a list or by name. Means are logged as `val_<name>`.
         max_new_tokens: `None` is 32 for SQuAD and 256 otherwise.
         generate_in_fit: Whether validation during `fit` generates and scores, or only measures the loss.
         activation_checkpointing: Trade a second forward pass for memory.
@@ -136,7 +136,7 @@ class CausalLM(LightningModule):
             local = [g.to_local() if hasattr(g, "to_local") else g for g in gradients]
             torch._foreach_mul_(local, batches * divisor / total)
         self.log("train_loss", loss / total)
-        trainer = self.trainer
+        trainer: Any = self.trainer
         if (trainer.global_step + 1) % max(trainer.log_every_n_steps, 1) == 0:
             norm = torch.nn.utils.get_total_norm(gradients)
             self.log("grad_norm", norm.full_tensor() if hasattr(norm, "full_tensor") else norm)

@@ -1,5 +1,6 @@
 """When a run saves, and what it keeps."""
 
+import math
 import signal
 import threading
 import time
@@ -49,14 +50,10 @@ class Checkpoints(Checkpoint):
         self._keep, self._monitor, self._sign, self._export = keep, monitor, 1 if mode == "min" else -1, export
         self._start_in(None)
 
-    @property
-    def best_model_path(self) -> str:
-        """As on ModelCheckpoint; empty until there is one."""
-        return str(self._folder / self._best[1]) if self._folder and self._best else ""
-
     def _start_in(self, folder: Path | None) -> None:
         self._folder = folder
-        self._best: tuple[float, str] | None = None
+        self._best_score = math.inf
+        self.best_model_path = ""  # as on ModelCheckpoint
         self._due, self._signal, self._stopping = False, 0, 0
         self._saved_step, self._saved_at = -1, 0.0
         self._handlers: dict[int, Any] = {}
@@ -64,13 +61,12 @@ class Checkpoints(Checkpoint):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "monitor": self._monitor}
+        return {"monitor": self._monitor, "score": self._best_score, "best": Path(self.best_model_path).name}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        best = state_dict["best"]
-        if best and state_dict["monitor"] == self._monitor and self._folder and (self._folder / best[1]).exists():
-            self._best = best
+        if self._folder and state_dict["monitor"] == self._monitor and (self._folder / state_dict["best"]).is_file():
+            self._best_score, self.best_model_path = state_dict["score"], str(self._folder / state_dict["best"])
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -106,8 +102,9 @@ class Checkpoints(Checkpoint):
             return
         if (value := trainer.callback_metrics.get(self._monitor)) is not None:
             score = self._sign * trainer.strategy.broadcast(float(value))
-            if score < (self._best[0] if self._best else float("inf")):
-                self._best, self._due = (score, checkpoint_name(trainer.global_step)), True
+            if score < self._best_score and self._folder:
+                self._best_score, self._due = score, True
+                self.best_model_path = str(self._folder / checkpoint_name(trainer.global_step))
         if (self._due or _is_ending(trainer)) and not loop_state.epoch_is_done(trainer):
             self._save(trainer)
 

@@ -63,6 +63,8 @@ def run_recipe(recipe: Callable[..., Any], argv: Sequence[str] | None = None) ->
     except BrokenPipeError:  # `--preview 1000 | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
     except _MISTAKES as error:
         _fail(str(error))
 

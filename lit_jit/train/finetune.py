@@ -1,26 +1,27 @@
 """One call from a model, data and a Trainer to a run folder."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from lit_jit import optim as optimizers
+from lit_jit.data.hf_datamodule import HFDatasetDataModule
 from lit_jit.data.sft_datamodule import SFTDataModule
 from lit_jit.lm.causal_lm import CausalLM
 from lit_jit.lm.lora import LoRA
-from lit_jit.train import memory
+from lit_jit.train import hooks, memory
 from lit_jit.train.checkpoint_files import newest_whole, read_checkpoint
 from lit_jit.train.errors import RunError
 from lit_jit.train.files import read_json
 from lit_jit.train.monitor import Monitor
-from lit_jit.train.resume import Resumable, describe, refuse_changes
+from lit_jit.train.resume import Resumable, describe, load_sharded, refuse_changes
 from lit_jit.train.run_folder import RunFolder, choose_folder
 from lit_jit.train.wiring import wired
 
@@ -58,7 +59,20 @@ def finetune(
     run = RunFolder(folder, settings, steps)
     trains = trainer.max_epochs != 0 and trainer.max_steps != 0
     run.last_stage = "after" if trains else "before"
-    with _optimizer(model, optim), memory.explained():
+    with memory.explained(), ExitStack() as stack:
+        if optim is not None:
+            stack.enter_context(
+                hooks.replaced(model, "configure_optimizers", partial(optimizers._configure, optim, model))
+            )
+        if isinstance(data, SFTDataModule):  # before any rank is launched, so that a fault in the data is told once
+            trainer.strategy.connect(model)
+            data.trainer = trainer
+            data.setup("fit" if trains else "validate")
+        else:
+            stack.enter_context(hooks.as_one_fit(data))
+        stack.enter_context(hooks.as_one_fit(model))
+        if isinstance(strategy := trainer.strategy, ModelParallelStrategy):
+            stack.enter_context(hooks.replaced(strategy, "load_checkpoint", partial(load_sharded, strategy)))
         if find_batch_size and not checkpoint:
             memory.find_batch_size(model, data, trainer)
         with wired(trainer, folder, [Monitor(), Resumable(settings), run]) as checkpoints:
@@ -133,26 +147,12 @@ def _resume_point(folder: Path, resume: Any, settings: dict[str, Any]) -> tuple[
     return path, int(checkpoint.get("callbacks", {}).get(Monitor.__name__, {}).get("steps", checkpoint["global_step"]))
 
 
-@contextmanager
-def _optimizer(model: Any, optim: Any) -> Iterator[None]:
-    if optim is None:
-        yield
-        return
-    own = {name: value for name, value in vars(model).items() if name == "configure_optimizers"}
-    model.configure_optimizers = partial(optimizers._configure, optim, model)
-    try:
-        yield
-    finally:
-        del model.configure_optimizers
-        vars(model).update(own)
-
-
 def _has_validation(model: Any, data: Any, trainer: Any) -> bool:
     if trainer.limit_val_batches == 0 or not is_overridden("validation_step", model):
         return False
     if isinstance(data, SFTDataModule):
-        return data._has_validation()
-    if hasattr(data, "_splits"):
+        return "val" in data._schedules
+    if isinstance(data, HFDatasetDataModule):
         return bool(data.val)
     return is_overridden("val_dataloader", data) or is_overridden("val_dataloader", model)
 

@@ -1,4 +1,4 @@
-"""Where the Trainer's loop stands. Lightning keeps this private, so every such name is here; tests/train covers each."""
+"""Where the Trainer's loop stands. Lightning keeps this private, so those names are here, each under test."""
 
 from typing import Any
 

@@ -10,6 +10,7 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.memory import is_oom_error
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
+from lit_jit.data.order import OrderedDataModule
 from lit_jit.train.errors import OutOfMemory, RunError
 
 
@@ -33,10 +34,10 @@ def find_batch_size(model: Any, data: Any, trainer: Any) -> None:
         raise RunError(
             "find_batch_size runs on one device. Search there, then pass the micro_batch_size that it finds."
         )
-    data.trainer, data.micro_batch_size = trainer, 1
-    trainer.strategy.connect(model)
-    data.setup("fit")
-    rows = len(data.train_dataloader().dataset)
+    if not hasattr(data, "micro_batch_size"):
+        raise RunError("find_batch_size sets the datamodule's micro_batch_size, and this one has none. Add it.")
+    data.micro_batch_size = 1
+    rows = len(data.train_dataloader().dataset) if isinstance(data, OrderedDataModule) else 8192
     with _memory_capped() if trainer.strategy.root_device.type == "cpu" else nullcontext():
         Tuner(trainer).scale_batch_size(
             model,

@@ -45,7 +45,7 @@ class Monitor(Callback):
         self._step_start = self._totals["seconds"]
         self.restart_clock()
 
-    def restart_clock(self, *args: Any) -> None:
+    def restart_clock(self, *args: Any, **kwargs: Any) -> None:
         """Validation and checkpoints are not training time."""
         self._since = time.perf_counter()
 

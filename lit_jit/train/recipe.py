@@ -108,7 +108,12 @@ def finetune_config(
         preferred = rows_per_device(accelerator == "cpu", packing)
         micro_batch_size, accumulate = split_batch(global_batch_size, micro_batch_size, devices * num_nodes, preferred)
 
-    data = {"packing": packing, "seq_length": seq_length, "micro_batch_size": micro_batch_size, "seed": seed}
+    data: dict[str, Any] = {
+        "packing": packing,
+        "seq_length": seq_length,
+        "micro_batch_size": micro_batch_size,
+        "seed": seed,
+    }
     data |= {"val_fraction": val_fraction, "shuffle": shuffle, "weight_column": weight_column, "encoding": encoding}
     data["special_tokens"] = special_tokens
     data["eval_examples"] = _QUICK_EVAL if eval_examples is None and max_steps else eval_examples
@@ -159,7 +164,6 @@ def finetune_config(
         check_val_every_n_epoch=None if val_every_n_steps else 1,
         limit_val_batches=limit_val_batches,
         num_sanity_val_steps=0,
-        inference_mode=False,  # so that scoring and validation in `fit` share one compile
         log_every_n_steps=log_every_n_steps or (1 if accelerator == "cpu" else 10),  # a logged step waits for the GPU
         logger=fdl.Config(_logger, logger, out),
         callbacks=callbacks,
@@ -187,7 +191,8 @@ def split_batch(total: int, micro: int | None, ranks: int, preferred: int) -> tu
     """Rows per device, and batches to accumulate, for `total` rows an optimizer step."""
     if total % (ranks * (micro or 1)):
         raise RunError(
-            f"global_batch_size={total} is not a multiple of {ranks} device(s) x micro_batch_size={micro or 1}. Change one."
+            f"global_batch_size={total} is not a multiple of {ranks} device(s) x "
+            f"micro_batch_size={micro or 1}. Change one."
         )
     micro = micro or max(size for size in range(1, preferred + 1) if total // ranks % size == 0)
     return micro, total // (ranks * micro)

@@ -8,6 +8,7 @@ import fiddle as fdl
 import numpy as np
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.strategies import ModelParallelStrategy
 from typing_extensions import override
 
 from lit_jit.lm.causal_lm import CausalLM
@@ -40,6 +41,21 @@ def refuse_changes(checkpoint: dict[str, Any], now: dict[str, Any]) -> None:
         raise RunError(f"This run cannot be resumed: {'; '.join(changed)}. Restore that, or start a new run.")
 
 
+def load_sharded(strategy: ModelParallelStrategy, path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    """The strategy's own loader fails on an optimizer that has no state, such as plain SGD."""
+    saved = torch.load(path, map_location="cpu", mmap=True, weights_only=True)["optimizer_states"]
+    optimizers = strategy.optimizers
+    if not any(optimizer["state"] for optimizer in saved):
+        strategy.optimizers = []
+        for optimizer, state in zip(optimizers, saved, strict=False):
+            for group, values in zip(optimizer.param_groups, state["param_groups"], strict=True):
+                group.update(values, params=group["params"])
+    try:
+        return type(strategy).load_checkpoint(strategy, path, weights_only)
+    finally:
+        strategy.optimizers = optimizers
+
+
 class Resumable(Callback):
     """Stores the settings, and every rank's random state, as values that `weights_only=True` accepts."""
 
@@ -49,8 +65,12 @@ class Resumable(Callback):
 
     @override
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        _, keys, *rest = np.random.get_state()
-        own = {"python": random.getstate(), "numpy": [np.asarray(keys).tolist(), *rest], "torch": torch.get_rng_state()}
+        kind, keys, *rest = np.random.get_state()
+        own = {
+            "python": random.getstate(),
+            "numpy": (kind, np.asarray(keys).tolist(), *rest),
+            "torch": torch.get_rng_state(),
+        }
         if pl_module.device.type == "cuda":
             own["cuda"] = torch.cuda.get_rng_state(pl_module.device)
         states = [own] * trainer.world_size
@@ -68,7 +88,7 @@ class Resumable(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if state := self._random:
             random.setstate(state["python"])
-            np.random.set_state(("MT19937", *state["numpy"]))
+            np.random.set_state(state["numpy"])
             torch.set_rng_state(state["torch"].cpu())
             if "cuda" in state and pl_module.device.type == "cuda":
                 torch.cuda.set_rng_state(state["cuda"].cpu(), pl_module.device)

@@ -95,10 +95,12 @@ class RunFolder(Callback):
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self.stage not in ("before", "after"):
             return
-        scores = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
+        scores: dict[str, Any] = {
+            name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1
+        }
         if isinstance(pl_module, CausalLM):
             scores, predictions = dict(pl_module._results[0]), pl_module._results[1]
-            scores["val_loss"] = scores.pop("loss", None)  # type: ignore[assignment]
+            scores["val_loss"] = scores.pop("loss", None)
             if predictions and self.stage == self.last_stage and trainer.is_global_zero:
                 with atomic(self.folder / "predictions.jsonl") as file:
                     file.writelines(json.dumps(line).encode() + b"\n" for line in predictions)
@@ -110,7 +112,7 @@ class RunFolder(Callback):
             vocabulary = getattr(trainer.datamodule, "_vocabulary_in_use", None)
             tokenizer = vocabulary.tokenizer if vocabulary else pl_module.tokenizer
             export(pl_module.model, tokenizer, self.folder, writer=trainer.is_global_zero)
-        if self.stage != "before" and trainer.is_global_zero:
+        if self.stage != "before" and trainer.is_global_zero:  # again after scoring, which adds its points
             plot_curves(self.folder)
         trainer.strategy.barrier()  # so that the folder is complete on whichever rank reads it next
 
@@ -129,7 +131,8 @@ class RunFolder(Callback):
         if not trainer.is_global_zero:
             return
         path = self.folder / "summary.json"
-        summary = {"before": None, "after": None} | (read_json(path) if path.exists() else {}) | values
+        summary: dict[str, Any] = {"before": None, "after": None}
+        summary |= (read_json(path) if path.exists() else {}) | values
         transform = _only(trainer, JitTransform)
         report = (transform.report if transform else JitReport()).to_dict()
         # A spawned process, or a resumed run with nothing left to do, has seen less than the report on file.

@@ -19,7 +19,7 @@ _NOISE = r".*(many workers|LeafSpec|smaller than the logging interval|exists and
 
 
 def is_leader() -> bool:
-    return rank_zero_only.rank == 0
+    return getattr(rank_zero_only, "rank", 0) == 0
 
 
 def _no_advertisement(record: logging.LogRecord) -> bool:

@@ -59,7 +59,7 @@ def parse(keys: Keys, name: str, text: str) -> Any:
 
 
 def load(keys: Keys, path: Path) -> dict[str, Any]:
-    """The values in a run's config.json, or in a plain JSON object. They are only ever values, never names to import."""
+    """The values in a run's config.json, or in a plain JSON object. Nothing in it is imported or called."""
     content = read_json(path)
     values = content.get("settings", {name: value for name, value in content.items() if name != "format_version"})
     if not isinstance(values, dict):

@@ -32,9 +32,12 @@ def wired(trainer: Any, folder: Path, ours: list[Callback]) -> Iterator[Checkpoi
         ]
     if type(io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+    # As in fit's own validation: one compile serves both, and what a module caches stays usable for training.
+    inference_mode, trainer.validate_loop.inference_mode = trainer.validate_loop.inference_mode, False
     try:
         yield checkpoints
     finally:
+        trainer.validate_loop.inference_mode = inference_mode
         trainer.callbacks, trainer.loggers, trainer.strategy.checkpoint_io = callbacks, loggers, io
 
 

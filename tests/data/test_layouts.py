@@ -61,7 +61,10 @@ def test_chat_has_loss_on_every_assistant_turn_and_its_marker(tokenizer):
 
 def test_chat_template_that_renders_the_last_turn_differently():
     tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role[0] }}:{% if loop.last %}[think]{% endif %}{{ m.content | trim }}<end>{% endfor %}"
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role[0] }}:{% if loop.last %}[think]{% endif %}"
+        "{{ m.content | trim }}<end>{% endfor %}"
+    )
     padded = [turn | {"content": f" {turn['content']} "} for turn in CHAT[1:]]
     assert texts([{"messages": padded}], tokenizer) == [
         ("u:Hi<end>a:Yo<end>u:Bye<end>a:[think]Ok<end>", "Yo<end>Ok<end>")

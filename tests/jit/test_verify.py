@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 
 from lit_jit import JitConfig, JitTransform
 from tests.helpers import assert_same_state
+from tests.jit import zoo
 from tests.jit.zoo import ZOO, cheap, fit, fit_zoo, stack
 
 
@@ -29,7 +32,10 @@ def test_wrong_backend_is_caught(backend, word, dropout, precision):
 @pytest.mark.filterwarnings("ignore:JitTransform.*no graph")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("name", ZOO)
-def test_no_false_alarm_and_no_trace_left(name, precision):
+def test_no_false_alarm_and_no_trace_left(name, precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its bf16 LSTM needs a CPU with native bf16
+    # Inductor's decompositions, and so its rounding and its own dropout masks.
+    cheap = partial(zoo.cheap, torch_kwargs={"backend": "aot_eager_decomp_partition"})
     expected, state = fit_zoo(name, cheap(), dropout=0.2, precision=precision), torch.get_rng_state()
     transform = cheap(verify=True, on_error="raise")
     assert_same_state(fit_zoo(name, transform, dropout=0.2, precision=precision), expected, 0)

@@ -16,6 +16,7 @@ from lit_jit.train.hardware import make_strategy
 from tests.helpers import questions, tiny_model, tiny_tokenizer, trainer
 from tests.jit.zoo import cheap
 
+ROWS = questions(18)
 ADAM = lit_jit.optim.pytorch_adam_with_cosine_annealing(2, 0, 1e-2)
 
 
@@ -53,11 +54,11 @@ def job(
     module = CausalLM(tiny_model(attention_dropout=dropout), tiny_tokenizer(), max_new_tokens=3, generate_in_fit=False)
     settings = {"seq_length": 160, "micro_batch_size": 1, "val_fraction": 0.2} | dict(data)
     callbacks = [*callbacks, Steps(f"{folder}.steps"), Checkpoints(**dict(saving)), *([cheap()] if compiled else [])]
-    options["strategy"] = make_strategy("fsdp" if fsdp else "ddp", options.get("devices", 1))
+    options.setdefault("strategy", make_strategy("fsdp" if fsdp else "ddp", options.get("devices", 1)))
     runner = trainer(
         **{"logger": True, "enable_checkpointing": True, "log_every_n_steps": 1} | options, callbacks=callbacks
     )
-    return finetune(module, SquadDataModule(rows or questions(17), **settings), runner, folder, resume, optim, peft)
+    return finetune(module, SquadDataModule(rows or ROWS, **settings), runner, folder, resume, optim, peft)
 
 
 def weights(folder):

@@ -6,7 +6,7 @@ import torch
 from lit_jit import LoRA, SquadDataModule
 from lit_jit.optim import pytorch_sgd_with_flat_lr
 from tests.helpers import assert_same_state, own_loss, pairs, questions, tiny_model
-from tests.train.jobs import finish, job, start, weights
+from tests.train.jobs import ROWS, finish, job, start, weights
 
 SGD = pytorch_sgd_with_flat_lr(lr=0.1, wd=0)
 COMMON = {"optim": SGD, "max_epochs": 2, "gradient_clip_val": 2.0}
@@ -31,7 +31,7 @@ def test_steps_follow_the_token_mean_with_a_short_last_window(tmp_path, tokenize
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, tokenizer):
-    data = SquadDataModule(questions(17), tokenizer, seq_length=160, micro_batch_size=1, val_fraction=0.2)
+    data = SquadDataModule(ROWS, tokenizer, seq_length=160, micro_batch_size=1, val_fraction=0.2)
     assert len(data.train_dataloader()) % 2 == 1, "the rows must not divide evenly"
     return job(tmp_path_factory.mktemp("alone") / "run", data={"micro_batch_size": 4}, **COMMON)
 

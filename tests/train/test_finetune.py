@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import os
 
 import fiddle as fdl
 import lightning as L
@@ -13,9 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_jit import CausalLM, HFDatasetDataModule, LoRA, SquadDataModule, finetune, optim
 from lit_jit.train.checkpoint_files import saved_in
-from tests.helpers import assert_same_state, questions, tiny_model, trainer
-from tests.jit.zoo import cheap, stack
-from tests.train.jobs import ADAM, job, steps_run, weights
+from tests.helpers import assert_same_state, questions, succeeds, tiny_model, trainer
+from tests.jit.zoo import Task, cheap, loader, stack
+from tests.train.jobs import ADAM, ROWS, job, steps_run, weights
 from tests.train.test_resume import OnColumns
 
 
@@ -35,8 +36,7 @@ def test_run_folder(tmp_path):
     assert summary["after"]["val_loss"] < summary["before"]["val_loss"] - 1
     assert set(summary["before"]) == {"val_loss", "examples", "exact_match", "f1"}
     assert (
-        summary["examples"] == 2 * (len(questions(17)) - len(predictions))
-        and len(predictions) == summary["after"]["examples"]
+        summary["examples"] == 2 * (len(ROWS) - len(predictions)) and len(predictions) == summary["after"]["examples"]
     )
     assert (
         summary["jit"]["graphs"] > 0 and summary["examples_per_second"] > summary["examples"] / summary["train_seconds"]
@@ -192,3 +192,41 @@ def test_scoring_without_training(tmp_path):
     summary = json.loads((job(tmp_path / "run", max_epochs=0) / "summary.json").read_text())
     assert summary["steps"] == 0 and summary["before"]["val_loss"] > 0 and not steps_run(tmp_path / "run")
     assert (tmp_path / "run/predictions.jsonl").exists()
+
+
+def test_hooks_that_are_written_for_one_fit_run_once():
+    calls = []
+
+    class Data(L.LightningDataModule):
+        def setup(self, stage):
+            calls.append(stage)
+            self.batches = loader([(4, 8)] * 5)
+
+        def teardown(self, stage):
+            calls.append("teardown")
+            del self.batches
+
+        def train_dataloader(self):
+            return self.batches
+
+        def val_dataloader(self):
+            return self.batches
+
+    class Rebuilds(Task):
+        def configure_model(self):
+            calls.append("build")
+            self.model = stack()
+
+    summary = json.loads((finetune(Rebuilds(None), Data(), trainer()) / "summary.json").read_text())
+    assert calls == ["fit", "build", "teardown"] and summary["after"]["val_loss"] < summary["before"]["val_loss"]
+
+
+def test_spawned_ranks(tmp_path):
+    script = "from tests.train.jobs import *; job(%r, compiled=True, devices=2, strategy='ddp_spawn', max_steps=2)"
+    succeeds("-c", script % str(tmp_path / "run"), env=os.environ | {"OMP_NUM_THREADS": "1"})
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert (
+        summary["steps"] == 2
+        and summary["jit"]["graphs"]
+        and summary["after"]["val_loss"] < summary["before"]["val_loss"]
+    )

@@ -45,7 +45,7 @@ def test_killed_runs_resume_to_the_same_bits(extra, tmp_path, request):
         ranks, step = start(folder := tmp_path / str(number), **RUN | extra), rng.randint(3, total - 3)
         wait_for(lambda: step in steps_run(folder), ranks)  # noqa: B023
         if number % 3 == 0:
-            wait_for(lambda: any((folder / "checkpoints").glob(".*.partial")), ranks)  # noqa: B023
+            wait_for(lambda: any((folder / "checkpoints").glob(".*.partial")), ranks)
         else:
             time.sleep(rng.uniform(0, 0.05))
         for process in ranks:
@@ -56,9 +56,8 @@ def test_killed_runs_resume_to_the_same_bits(extra, tmp_path, request):
         assert steps_run(folder)[done:] == list(range(saved + 1, total + 1))
         assert_same_run(folder, whole)
         points.append((saved % (total // 3) != 0, writing))
-    print(
-        f"{len(points)} kills: {sum(mid for mid, _ in points)} resumed mid-epoch, {sum(w for _, w in points)} hit a write"
-    )
+    mid_epoch, in_write = map(sum, zip(*points, strict=True))
+    print(f"{len(points)} kills: {mid_epoch} resumed mid-epoch, {in_write} hit a write")
 
 
 class Crash(L.Callback):

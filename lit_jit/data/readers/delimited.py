@@ -20,39 +20,32 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Located]:
     for separator in dict.fromkeys([usual, ",", ";", "\t", "|"]):
         head: list[Line] = []
         with suppress(DataError):  # the full read reports it, if this is the separator
-            head.extend(itertools.islice(_lines(file, separator, strict=False), HEADER_SEARCH))
+            head.extend(itertools.islice(_lines(file, separator, 0), HEADER_SEARCH))
         quality, index = find_header(head, reading)
         candidates.append((quality, separator, index))
     _, separator, start = max(candidates, key=lambda candidate: candidate[0])
-    dialect: dict[str, Any] = {"strict": True}
-    if separator == "\t" and not _is_quoted(file, start):
-        dialect["quoting"] = csv.QUOTE_NONE
-    yield from table_rows(itertools.islice(_lines(file, separator, **dialect), start, None), ragged=False)
+    quoting = csv.QUOTE_NONE if separator == "\t" and _has_plain_quotes(file, start) else csv.QUOTE_MINIMAL
+    yield from table_rows(_lines(file, separator, start, strict=True, quoting=quoting), ragged=False)
 
 
-def _is_quoted(file: TextFile, start: int) -> bool:
-    """TSV comes in two forms: quoted like CSV, or with quotes as plain characters. Broken quoting means the second."""
+def _has_plain_quotes(file: TextFile, start: int) -> bool:
+    """TSV is either quoted like CSV, or has quotes as plain characters. Text after a closing quote means the second."""
     try:
-        for _ in _lines(file, "\t", strict=True):
+        for _ in _lines(file, "\t", start, strict=True):
             pass
-    except DataError:
-        plain = [cells for cells, _ in itertools.islice(_lines(file, "\t", quoting=csv.QUOTE_NONE), start, None)]
-        # A file that ends inside its last cell's quotes was cut short, and is not of the plain form.
-        opened = [cell for cells in plain for cell in cells if cell.startswith('"')]
-        return all(cell.endswith('"') and len(cell) > 1 for cell in opened[:-1]) and _cut_short(plain, opened)
-    return True
+    except DataError as error:
+        return "expected after" in str(error)
+    return False
 
 
-def _cut_short(plain: list[list[str]], opened: list[str]) -> bool:
-    last = next((cells[-1] for cells in reversed(plain) if cells), "")
-    return not opened or (opened[-1] is last and last.count('"') % 2 == 1)
-
-
-def _lines(file: TextFile, separator: str, **dialect: Any) -> Iterator[Line]:
+def _lines(file: TextFile, separator: str, start: int, **dialect: Any) -> Iterator[Line]:
+    """From row `start` on. What comes before it is a title, which may be quoted in any way."""
     with file.open() as stream:
-        reader = csv.reader(stream, delimiter=separator, **dialect)
-        for number in itertools.count(1):
-            line = reader.line_num + 1
+        titles, reader = csv.reader(stream, delimiter=separator), csv.reader(stream, delimiter=separator, **dialect)
+        for _ in itertools.islice(titles, start):
+            pass
+        for number in itertools.count(start + 1):
+            line = titles.line_num + reader.line_num + 1
             where = f"{file.path}, row {number}" + (f" (line {line})" if line != number else "")
             limit = csv.field_size_limit(MAX_EXAMPLE_CHARS)  # a global setting, so it is ours for one row only
             try:

@@ -111,6 +111,6 @@ def _decode(text: str, position: int, name: str, first_line: int | None) -> tupl
         ) from None
     except json.JSONDecodeError as error:
         raise DataError(
-            f"{place(position)}: not valid JSON ({error.msg.removesuffix(' at')} at {place(error.pos).rpartition(', ')[2]}, "
-            f"column {error.colno}). Mend it, or export the file again."
+            f"{place(position)}: not valid JSON ({error.msg.removesuffix(' at')} at "
+            f"{place(error.pos).rpartition(', ')[2]}, column {error.colno}). Mend it, or export the file again."
         ) from None

@@ -70,7 +70,7 @@ class _Undecodable(Exception):
 def _binary(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]  # noqa: SIM115
+    return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

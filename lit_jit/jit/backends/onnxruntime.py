@@ -40,7 +40,7 @@ class OnnxRuntimeBackend(Backend):
 def _to_session(graph: GraphModule, inputs: list[Tensor], dump: Path | None) -> Callable[..., Any]:
     if any(value.device.type != "cpu" for value in inputs):
         raise NotImplementedError("the ONNX Runtime backend runs on the CPU only")
-    results = list(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+    results: list[Any] = list(graph.graph.output_node().args[0])  # type: ignore[arg-type]
     sources = list(graph.graph.find_nodes(op="placeholder"))
     computed = list(dict.fromkeys(node for node in results if node is not None and node not in sources))
     random = _lift_random(graph := _with_outputs(graph, computed))
@@ -71,7 +71,8 @@ def _to_session(graph: GraphModule, inputs: list[Tensor], dump: Path | None) -> 
 
 def _with_outputs(graph: GraphModule, nodes: list[torch.fx.Node]) -> GraphModule:
     """ONNX outputs cannot be None, repeated, or the inputs themselves."""
-    trimmed, copies = torch.fx.Graph(), {}
+    trimmed = torch.fx.Graph()
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
     trimmed.graph_copy(graph.graph, copies)
     trimmed.output(tuple(copies[node] for node in nodes))
     return GraphModule(graph, trimmed)

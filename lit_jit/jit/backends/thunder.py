@@ -76,7 +76,7 @@ class ThunderBackend(Backend):
         with _use_lazy_graph_module(False):  # Thunder reads the generated code of the modules that it splits off
             split = compiler(graph, inputs)
         info = compiler.subgraph_infos[-1]
-        regions = []
+        regions: list[_Region] = []
         for source, compiled in info.submodule_to_compiled_functions.items():
             executor = "thunder" if compiled.compiler.name == "THUNDER" else "inductor"
             self._operators[executor] += sum(node.op.startswith("call") for node in source.graph.nodes)
