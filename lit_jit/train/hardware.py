@@ -59,7 +59,6 @@ def tune_process() -> None:
         torch.set_float32_matmul_precision("high")  # TF32
     elif sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # glibc hands large blocks back to the kernel, so each step would fault all its activations in again.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's switch for huge pages under large tensors
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(mmap_threshold, 32 << 20)
+        trim_threshold, most_mappings = -1, -4
+        libc.mallopt(most_mappings, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)

@@ -15,7 +15,7 @@ from lit_jit.train.errors import RunError
 from lit_jit.train.hardware import tune_process
 
 # Advice that does not apply: batches are laid out ahead of time, and the folder is the user's choice.
-_NOISE = r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty)"
+_NOISE = r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty|have no `validation_step`)"
 
 
 def is_leader() -> bool:

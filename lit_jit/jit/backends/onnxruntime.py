@@ -1,5 +1,6 @@
 """Stock ONNX Runtime: autograd splits each graph into a forward and a backward one, and both run as ONNX models."""
 
+import logging
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -89,6 +90,10 @@ def _lift_random(graph: GraphModule) -> list[torch.fx.Node]:
     return draws
 
 
+def _not_about_torchvision(record: logging.LogRecord) -> bool:
+    return "torchvision is not installed" not in record.getMessage()
+
+
 def _export(graph: GraphModule, specs: list[tuple[torch.Size, torch.dtype]]) -> bytes:
     if any(dtype == torch.bfloat16 for _, dtype in specs):
         raise NotImplementedError("ONNX Runtime's CPU kernels have no bf16; train in fp32")
@@ -97,6 +102,7 @@ def _export(graph: GraphModule, specs: list[tuple[torch.Size, torch.dtype]]) -> 
     graph.recompile()
     examples = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in specs)
     names = [f"input{i}" for i in range(len(specs))]
+    logging.getLogger("torch.onnx._internal.exporter._registration").addFilter(_not_about_torchvision)
     with warnings.catch_warnings(action="ignore"):
         try:
             program = torch.onnx.export(graph.eval(), examples, input_names=names, dynamo=True, verbose=False)
