@@ -16,6 +16,11 @@ def _in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _recipes_leave_this_process_as_it_is(monkeypatch):
+    monkeypatch.setattr("lit_jit.train.hardware.tune_process", lambda: None)
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     from tests.helpers import tiny_tokenizer
@@ -29,7 +34,7 @@ def saved(tmp_path_factory, tokenizer):
     from tests.helpers import questions, tiny_model
 
     folder = tmp_path_factory.mktemp("saved")
-    tiny_model().save_pretrained(folder / "model")
+    tiny_model(tie_word_embeddings=True).save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     (folder / "data.jsonl").write_text("\n".join(map(json.dumps, questions(14))))
     return folder

@@ -13,11 +13,6 @@ from tests.helpers import ROOT, assert_same_state, succeeds
 from tests.train.jobs import free_port, weights
 
 
-@pytest.fixture(autouse=True)
-def _keep_this_process_as_it_is(monkeypatch):
-    monkeypatch.setattr("lit_jit.train.session.tune_process", lambda: None)
-
-
 @pytest.fixture
 def tiny(saved):
     return [
@@ -63,7 +58,7 @@ def test_devices_and_nodes_give_one_folder_and_the_same_weights(tiny, tmp_path):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    command = ["-m", "recipes.squad", *arguments]
+    command = ["-m", "recipes.squad", *arguments, "strategy=fsdp"]
     nodes = [
         subprocess.Popen([*launcher, f"--node-rank={rank}", *command], cwd=tmp_path / "nodes", env=env)
         for rank in range(2)

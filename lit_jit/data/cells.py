@@ -1,6 +1,9 @@
 """One row's cells as text, with a message for whatever is not text."""
 
+import datetime
 import math
+import numbers
+import uuid
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -10,14 +13,22 @@ from lit_jit.data.notices import Notices
 from lit_jit.data.readers.base import column_key
 from lit_jit.data.readers.json import parse_cell
 
+_SCALARS = (str, numbers.Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
 _key = lru_cache(1024)(column_key)
+
+
+def unboxed(value: Any) -> Any:
+    """What NumPy and pandas hold, as plain Python."""
+    if type(value).__name__ == "NAType":
+        return None
+    return value.tolist() if hasattr(value, "tolist") and getattr(value, "ndim", 0) else value
 
 
 class Cells:
     """Args: `escape` is applied to all text, to keep a special token's spelling from becoming that token."""
 
     def __init__(self, row: dict[str, Any], where: str, escape: Callable[[str, str], str], notices: Notices) -> None:
-        self.values = {_key(name): value for name, value in row.items()}
+        self.values = {_key(name): value if type(value) is str else unboxed(value) for name, value in row.items()}
         self.names, self.where, self.escape, self.notices = list(row), where, escape, notices
         if len(self.values) < len(row):
             raise DataError(f"{where}: two of the columns {', '.join(row)} differ only in case or spacing. Rename one.")
@@ -49,12 +60,11 @@ class Cells:
 
     def as_text(self, value: Any, column: str) -> str:
         if not isinstance(value, str):
-            if value is None or (isinstance(value, float) and math.isnan(value)):
+            value = unboxed(value)
+            if value is None or value != value:  # NaN and NaT are how tables spell null
                 raise DataError(f"{self.where}: {column!r} is null. Fill it in, or remove the row.")
-            if isinstance(value, list | tuple | dict | bytes):
-                raise DataError(
-                    f"{self.where}: {column!r} holds a {type(value).__name__}, not text. Make it one string."
-                )
+            if not isinstance(value, _SCALARS):
+                raise DataError(f"{self.where}: {column!r} holds a {type(value).__name__}, not text. Make it a string.")
             value = str(value).lower() if isinstance(value, bool) else str(value)
         if len(value) > MAX_EXAMPLE_CHARS:
             raise too_large(self.where)

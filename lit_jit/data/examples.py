@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from lit_jit.data.cells import Cells, check_limits
+from lit_jit.data.cells import Cells, check_limits, unboxed
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, DataError, too_large
 from lit_jit.data.notices import Notices
 from lit_jit.data.readers.base import Reading
@@ -136,7 +136,7 @@ class ExampleReader:
         assert prompt and completion
         example = _pair(prompt.render(cells), completion.render(cells) if self.labelled else None)
         if passage := next((key for key in ("context", "passage") if key in prompt.columns), None):
-            example.group = str(cells.values[passage])
+            example.group = str(cells.values[passage]).strip() or example.prompt
         return example
 
     def _chat(self, cells: Cells) -> Example:
@@ -165,7 +165,7 @@ class ExampleReader:
             label = completion.render(cells)
         text = prompt.render(cells) if prompt else _INSTRUCTION + context + _INPUT + question + _RESPONSE
         at = text.find(context) if prompt else len(_INSTRUCTION)
-        example = Example(text, label if self.labelled else None, context, answers, "squad")
+        example = Example(text, label if self.labelled else None, context.strip() or text, answers, "squad")
         example.passage = (at, at + len(context)) if at >= 0 else None
         if answers and answers[0] in context:  # the stated offset only picks among the real occurrences
             places = [match.start() for match in re.finditer(re.escape(answers[0]), context)]
@@ -208,7 +208,7 @@ def _answers(cells: Cells) -> tuple[list[str], int | None]:
     if column == "answers" and isinstance(value, str) and re.match(r"""\s*(\{\s*["']|\[\s*["'{\]])""", value):
         value = cells.structure(column)
     if isinstance(value, dict):  # the hub's layout: {"text": [...], "answer_start": [...]}
-        texts, starts = cells.child(value, column).value("text"), value.get("answer_start")
+        texts, starts = cells.child(value, column).value("text"), unboxed(value.get("answer_start"))
     elif isinstance(value, list | tuple):
         texts = [cells.child(item, column).value("text") if isinstance(item, dict) else item for item in value]
         starts = [item.get("answer_start") for item in value[:1] if isinstance(item, dict)]

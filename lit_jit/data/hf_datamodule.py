@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lit_jit.data.errors import DataError, MissingSourceError
-from lit_jit.data.order import OrderedDataModule
-from lit_jit.data.source import SPLIT_NAMES, load_from_hub, load_saved
+from lit_jit.data.order import OrderedDataModule, refuse_changes
+from lit_jit.data.source import SPLIT_NAMES, load_from_hub, load_saved, table_digest
 
 _BUILDERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".txt": "text"}
 
@@ -65,6 +65,7 @@ class HFDatasetDataModule(OrderedDataModule):
         self._roles |= dict.fromkeys(test_aliases, "test") | {role: role for role in SPLIT_NAMES}
         self._splits: dict[str, datasets.Dataset] = {}
         self._warned = False
+        self._checksum: tuple[Any, Any] = (None, None)
         for name, dataset in _load(path_or_dataset, split, load_dataset_kwargs):
             role = self._role(name)
             if role in self._splits:
@@ -109,6 +110,23 @@ class HFDatasetDataModule(OrderedDataModule):
     @override
     def test_dataloader(self) -> DataLoader | list:
         return self._loader_for("test") if self.test else []
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return state | ({"settings": self._settings()} if state["batches_done"] else {})
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self._resume_at and "settings" in state_dict:  # mid-epoch, the rest must fit the batches that are done
+            refuse_changes(state_dict["settings"], self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        if self._checksum[0] is not self.train:
+            self._checksum = (self.train, table_digest(self.train)[:16])
+        settings = {"micro_batch_size": self.micro_batch_size, "use_dist_sampler": self.use_dist_sampler}
+        return settings | {"devices": self._place[1], "the checksum of the training data": self._checksum[1]}
 
     def _role(self, name: str) -> str:
         bare = re.split(r"[\[+]", name)[0].strip()

@@ -72,11 +72,12 @@ class Preparation:
         sizes = Counter(_group_key(example, seed) for example in self.reader.read(split, Notices()))
         held: set[bytes] = set()
         wanted = fraction * sizes.total()
-        for key in sorted(sizes)[:-1]:
-            if held and wanted < sizes[key] / 2:
-                break
-            held.add(key)
-            wanted -= sizes[key]
+        for key in sorted(sizes):
+            if wanted >= sizes[key] / 2 and len(held) < len(sizes) - 1:
+                held.add(key)
+                wanted -= sizes[key]
+        if not held and len(sizes) > 1:
+            held.add(min(sorted(sizes), key=sizes.__getitem__))
         if not held:
             notices.add(f"{split.name} has one passage or prompt only, so nothing was held out. Give val_source.")
         return held

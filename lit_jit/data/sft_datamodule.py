@@ -17,7 +17,7 @@ from lit_jit.data.errors import DataError
 from lit_jit.data.examples import ExampleReader
 from lit_jit.data.needs import ModelNeeds, rows_per_device
 from lit_jit.data.notices import Notices, warn_all
-from lit_jit.data.order import OrderedDataModule
+from lit_jit.data.order import OrderedDataModule, refuse_changes
 from lit_jit.data.prepare import Preparation
 from lit_jit.data.schedule import Packer, Schedule
 from lit_jit.data.source import Split, open_source
@@ -105,6 +105,9 @@ class SFTDataModule(OrderedDataModule):
     @override
     def setup(self, stage: str | None = None) -> None:
         """Ranks wait on the cache's lock while one of them tokenizes, so there is no `prepare_data`."""
+        super().setup(stage)
+        if stage == "fit":
+            self._saved = {}
         module: Any = self.trainer.lightning_module if self.trainer else None
         self._needs = module._data_needs() if hasattr(module, "_data_needs") else self._needs
         self._vocabulary_in_use = self._vocabulary()
@@ -142,19 +145,11 @@ class SFTDataModule(OrderedDataModule):
             return
         self._saved = state_dict["settings"]
         self._prepare("fit")
-        now = self._settings()
-        changed = [f"{key} was {old!r} and is {now[key]!r}" for key, old in self._saved.items() if now[key] != old]
-        if len(changed) > 1:  # a changed setting changes the tokens too, and is the better thing to name
-            changed = [text for text in changed if not text.startswith("the training data")]
-        if changed:
-            raise DataError(
-                f"This checkpoint cannot be resumed: {'; '.join(changed)}. Restore that, or start a new run."
-            )
+        refuse_changes(self._saved, self._settings())
 
     def _settings(self) -> dict[str, Any]:
         """Everything that decides which examples each step gets."""
         return {
-            "the training data (its checksum)": self._facts["train"]["digest"][:16],
             "seq_length": self._width,
             "max_example_length": self._limit,
             "micro_batch_size": self._rows_per_batch(),
@@ -163,6 +158,7 @@ class SFTDataModule(OrderedDataModule):
             "seed": self.seed,
             "val_fraction": self.val_fraction,
             "devices": self._place[1],
+            "the checksum of the training data": self._facts["train"]["digest"][:16],
         }
 
     def _vocabulary(self) -> Vocabulary:
@@ -228,7 +224,7 @@ class SFTDataModule(OrderedDataModule):
             if count != 0:  # predictions come back in the source's order, one example a row
                 packing, thresholds = ("padded", ()) if role == "predict" else (self._packing, self._needs.thresholds)
                 packers[role] = Packer(table, packing, thresholds, count)
-        if width is None:
+        if width is None or width < longest:  # the second: other data than a resumed run had, refused next
             enough_rows = max((packer.tokens() for packer in packers.values()), default=0) // _FEWEST_ROWS
             width = -(-max(longest, min(_USUAL_LENGTH, enough_rows)) // 64) * 64
         self._width = width

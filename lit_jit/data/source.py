@@ -49,13 +49,19 @@ class Split:
             with path.open("rb") as file:
                 digest.update(os.fsencode(path) + hashlib.file_digest(file, "sha256").digest())
         if hasattr(self.items, "format") and self.items.format["type"] != "custom":
-            for table in self.items.with_format("arrow").iter(4096):
-                for batch in table.to_batches():
-                    digest.update(str(batch.schema).encode() + batch.serialize().to_pybytes())
+            digest.update(table_digest(self.items).encode())
         elif self.items is not None:
             for row, _ in self.rows(Reading(lambda _: True)):
                 digest.update(repr(row).encode(errors="backslashreplace"))
         return digest.hexdigest()
+
+
+def table_digest(dataset: Any) -> str:
+    digest = hashlib.sha256()
+    for table in dataset.with_format("arrow").iter(4096):
+        for batch in table.combine_chunks().to_batches():
+            digest.update(str(batch.schema.names).encode() + batch.serialize().to_pybytes())
+    return digest.hexdigest()
 
 
 def open_source(source: Any) -> dict[str, Split]:

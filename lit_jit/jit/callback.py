@@ -52,6 +52,7 @@ class JitTransform(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
         self._groups: dict[Hashable, Group] = {}
         self._warned: set[str] = set()
         self._calls_before: list[int] = []
+        self._shown = ""
         self._settled = self._announced = self._cuda_graphs = False
 
     @property
@@ -100,7 +101,9 @@ class JitTransform(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     def _on_stage_end(self, trainer: Any, pl_module: Any) -> None:
         if not self._configs or (trainer.state.fn == "fit" and not trainer.training):
             return
-        rank_zero_info(str(self.report))
+        if (table := str(self.report)) != self._shown:
+            self._shown = table
+            rank_zero_info(f"\n{table}")  # a progress bar may hold the line
         for logger in trainer.loggers:
             logger.log_metrics({f"jit/{k}": float(v) for k, v in totals(self.report).items()}, trainer.global_step)
         if self.report.modules and not self.report.graphs and not self._warned:

@@ -15,6 +15,7 @@ from lit_jit import optim as optimizers
 from lit_jit.data.batches import Batch
 from lit_jit.data.errors import DataError
 from lit_jit.data.needs import ModelNeeds
+from lit_jit.data.order import settle_resumed_loop
 from lit_jit.data.tokens import ANSWER_ROOM
 from lit_jit.data.vocabulary import Vocabulary, load_tokenizer
 from lit_jit.lm import sharding
@@ -100,6 +101,7 @@ class CausalLM(LightningModule):
 
     @override
     def on_train_start(self) -> None:
+        settle_resumed_loop(self.trainer)
         self._window = (0.0, 0.0, 1.0)
 
     @override
@@ -179,7 +181,7 @@ class CausalLM(LightningModule):
     @override
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, str]]:
         """`id` and `prediction` for each row."""
-        self._check_batch(batch)
+        _check_origin(batch)
         with sharding.gathered(self.model):
             answers = self._answer(batch["records"])
         return [
@@ -229,8 +231,7 @@ class CausalLM(LightningModule):
         return self._verdict.why_not
 
     def _check_batch(self, batch: Any) -> None:
-        if not isinstance(batch, dict) or "sources" not in batch:
-            raise ModelError("CausalLM takes its batches from SFTDataModule or SquadDataModule. Use one of those.")
+        _check_origin(batch)
         if "ends" in batch and not self._verdicts:  # loaders that were made without this model
             self._why_not_packed(batch["ends"].shape[1])
         if "ends" in batch and (reason := self._verdict.why_not):
@@ -284,3 +285,8 @@ class CausalLM(LightningModule):
         )
         texts = [vocabulary.decode(ids).strip() for ids in generate(self.model, prompts, budgets, stops, kernel, pad)]
         return [squad_prediction(t, r["answers"]) for t, r in zip(texts, records, strict=True)] if squad else texts
+
+
+def _check_origin(batch: Any) -> None:
+    if not isinstance(batch, dict) or "sources" not in batch:
+        raise ModelError("CausalLM takes its batches from SFTDataModule or SquadDataModule. Use one of those.")

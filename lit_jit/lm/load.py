@@ -17,9 +17,10 @@ def base_name(model: str | os.PathLike) -> str:
     config = Path(model, "adapter_config.json")
     if not config.is_file():
         return os.fspath(model)
-    if not (name := json.loads(config.read_text(encoding="utf-8")).get("base_model_name_or_path")):
-        raise ModelError(f"{config} names no base model. Load it with PeftModel.from_pretrained, and pass that.")
-    return name
+    try:
+        return os.fspath(json.loads(config.read_text(encoding="utf-8"))["base_model_name_or_path"] or None)
+    except (ValueError, KeyError, TypeError):
+        raise ModelError(f"{config} names no base model. Mend it, or pass a PeftModel that you loaded.") from None
 
 
 def load_model(model: Any, trust_remote_code: bool) -> Any:
@@ -69,5 +70,8 @@ def _from_name(name: str | os.PathLike, trust_remote_code: bool) -> Any:
     if base != os.fspath(name):
         from peft import PeftModel
 
-        model = PeftModel.from_pretrained(model, os.fspath(name), is_trainable=True)
+        try:
+            model = PeftModel.from_pretrained(model, os.fspath(name), is_trainable=True)
+        except Exception as error:
+            raise ModelError(f"The adapter in {name} did not load: {str(error)[:300]} Export it again.") from None
     return model

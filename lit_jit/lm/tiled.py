@@ -4,7 +4,7 @@ A row holds several examples, so most of its attention matrix is masked. The vis
 a custom operator they may, while the compiled block around it keeps one shape.
 """
 
-from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,18 +19,25 @@ def visible(query: Tensor, key: Tensor, key_end: Tensor, distance: Tensor | None
     return seen & (distance < window) if window and distance is not None else seen
 
 
-def _tiles(
-    ends: Tensor, positions: Tensor, window: int, dtype: torch.dtype
-) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
-    """Each tile's row, its queries, the keys that any of them sees, and the additive mask between the two."""
-    slots = torch.arange(ends.shape[1])
+Tile = tuple[int, slice, Tensor, Tensor]  # the row, its queries, the keys that any of them sees, the additive mask
+
+
+def _tiles(ends: Tensor, positions: Tensor, window: int, dtype: torch.dtype) -> list[Tile]:
+    return _plan(torch.stack([ends, positions]).numpy().tobytes(), len(ends), window, dtype)
+
+
+@lru_cache(2)  # every layer asks, forward and backward, for one of at most two windows
+def _plan(tree: bytes, rows: int, window: int, dtype: torch.dtype) -> list[Tile]:
+    ends, positions = torch.frombuffer(bytearray(tree), dtype=torch.int64).view(2, rows, -1)
+    slots, tiles = torch.arange(ends.shape[1]), []
     for row, (end, position) in enumerate(zip(ends, positions, strict=True)):
         for start in range(0, len(slots), _TILE):
             tile = slice(start, start + _TILE)
             keys = (end[: tile.stop] > start).nonzero()[:, 0]
             distance = position[tile, None] - position[keys] if window else None
             seen = visible(slots[tile, None], keys, end[keys], distance, window)
-            yield row, tile, keys, torch.full(seen.shape, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
+            tiles.append((row, tile, keys, torch.full(seen.shape, -torch.inf, dtype=dtype).masked_fill_(seen, 0)))
+    return tiles
 
 
 def _folded(x_HTD: Tensor, groups: int) -> Tensor:

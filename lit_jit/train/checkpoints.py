@@ -98,14 +98,18 @@ class Checkpoints(Checkpoint):
 
     @override
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking or not loop_state.at_step_boundary(trainer):
+        if trainer.state.fn != "fit" or trainer.sanity_checking or not self._folder:
             return
+        resumable = loop_state.at_step_boundary(trainer)
         if (value := trainer.callback_metrics.get(self._monitor)) is not None:
             score = self._sign * trainer.strategy.broadcast(float(value))
-            if score < self._best_score and self._folder:
-                self._best_score, self._due = score, True
-                self.best_model_path = str(self._folder / checkpoint_name(trainer.global_step))
-        if (self._due or _is_ending(trainer)) and not loop_state.epoch_is_done(trainer):
+            if score < self._best_score:
+                name = checkpoint_name(trainer.global_step) if resumable else "best-weights.ckpt"
+                self._best_score, self.best_model_path = score, str(self._folder / name)
+                self._due |= resumable
+                if not resumable:  # gradients are waiting, so this one can be exported but not resumed
+                    trainer.save_checkpoint(self.best_model_path, weights_only=True)
+        if resumable and (self._due or _is_ending(trainer)) and not loop_state.epoch_is_done(trainer):
             self._save(trainer)
 
     @override

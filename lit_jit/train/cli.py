@@ -50,14 +50,14 @@ def run_recipe(recipe: Callable[..., Any], argv: Sequence[str] | None = None) ->
         if arguments.print_config:
             print(json.dumps({"format_version": FORMAT_VERSION} | config, indent=2, default=str))
             return None
-        from lit_jit.train import session
+        from lit_jit.train import build
 
         with warnings.catch_warnings():
-            session.tidy_output()
+            build.tidy_output()
             if arguments.preview is not None:
-                return session.preview(recipe(**values), arguments.preview, values)
-            result = session.run(recipe(**values), config)
-        if isinstance(result, Path) and session.is_leader() and (result / "summary.json").exists():
+                return build.preview(recipe(**values), arguments.preview, values)
+            result = build.run(recipe(**values), config)
+        if isinstance(result, Path) and build.is_leader() and (result / "summary.json").exists():
             print(_closing_lines(read_json(result / "summary.json"), result))
         return result
     except BrokenPipeError:  # `--preview 1000 | head`

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from lit_jit import optim as optimizers
 from lit_jit.data.hf_datamodule import HFDatasetDataModule
+from lit_jit.data.order import refuse_changes
 from lit_jit.data.sft_datamodule import SFTDataModule
 from lit_jit.lm.causal_lm import CausalLM
 from lit_jit.lm.lora import LoRA
@@ -21,7 +22,7 @@ from lit_jit.train.checkpoint_files import newest_whole, read_checkpoint
 from lit_jit.train.errors import RunError
 from lit_jit.train.files import read_json
 from lit_jit.train.monitor import Monitor
-from lit_jit.train.resume import Resumable, describe, load_sharded, refuse_changes
+from lit_jit.train.resume import Resumable, describe, load_sharded
 from lit_jit.train.run_folder import RunFolder, choose_folder
 from lit_jit.train.wiring import wired
 
@@ -58,12 +59,10 @@ def finetune(
     checkpoint, steps = _resume_point(folder, resume, settings)
     run = RunFolder(folder, settings, steps)
     trains = trainer.max_epochs != 0 and trainer.max_steps != 0
-    run.last_stage = "after" if trains else "before"
     with memory.explained(), ExitStack() as stack:
         if optim is not None:
-            stack.enter_context(
-                hooks.replaced(model, "configure_optimizers", partial(optimizers._configure, optim, model))
-            )
+            configure = partial(optimizers._configure, optim, model)
+            stack.enter_context(hooks.replaced(model, "configure_optimizers", configure))
         if isinstance(data, SFTDataModule):  # before any rank is launched, so that a fault in the data is told once
             trainer.strategy.connect(model)
             data.trainer = trainer
@@ -75,29 +74,31 @@ def finetune(
             stack.enter_context(hooks.replaced(strategy, "load_checkpoint", partial(load_sharded, strategy)))
         if find_batch_size and not checkpoint:
             memory.find_batch_size(model, data, trainer)
-        with wired(trainer, folder, [Monitor(), Resumable(settings), run]) as checkpoints:
-            validates = _has_validation(model, data, trainer)
-            if checkpoints and checkpoints._export == "best":
-                run.export_after = "after"
-                if not validates:
-                    raise RunError(
-                        "export='best' needs validation to choose by. Add validation data, or export 'last'."
-                    )
-            if not trains and not validates:
-                raise RunError("There is nothing to do: no training steps, and no validation data to score.")
-            if validates and not (checkpoint and trains):
-                run.stage, run.scored_before = "before", True
-                rank_zero_info("Scoring before training." if trains else "Scoring.")
-                trainer.validate(model, datamodule=data, ckpt_path=checkpoint, verbose=False, weights_only=True)
-            if trains:
-                run.stage = "fit"
-                trainer.fit(model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
-            if trains and validates:
-                run.stage = "after"
-                best = _best(run.folder) if run.export_after == "after" else None
-                rank_zero_info(f"Scoring {best or 'after training'}.")
-                trainer.validate(model, datamodule=data, ckpt_path=best, verbose=False, weights_only=True)
+        checkpoints = stack.enter_context(wired(trainer, folder, [Monitor(), Resumable(settings), run]))
+        run.export_after = "after" if trains and checkpoints and checkpoints._export == "best" else "fit"
+        _run_stages(model, data, trainer, run, checkpoint, trains)
     return run.folder
+
+
+def _run_stages(model: Any, data: Any, trainer: Trainer, run: RunFolder, checkpoint: Path | None, trains: bool) -> None:
+    validates = _has_validation(model, data, trainer)
+    if run.export_after == "after" and not validates:
+        raise RunError("export='best' needs validation to choose by. Add validation data, or export 'last'.")
+    if not trains and not validates:
+        raise RunError("There is nothing to do: no training steps, and no validation data to score.")
+    run.last_stage = "after" if trains or checkpoint else "before"
+    if validates and not checkpoint:
+        run.stage, run.scored_before = "before", True
+        rank_zero_info("Scoring before training." if trains else "Scoring.")
+        trainer.validate(model, datamodule=data, verbose=False)
+    if trains:
+        run.stage = "fit"
+        trainer.fit(model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+        checkpoint = _best(run.folder) if run.export_after == "after" else None
+    if validates and run.last_stage == "after":
+        run.stage = "after"
+        rank_zero_info(f"Scoring {checkpoint or 'after training'}.")
+        trainer.validate(model, datamodule=data, ckpt_path=checkpoint, verbose=False, weights_only=True)
 
 
 def _check_arguments(model: Any, data: Any, trainer: Any, log: Any, optim: Any, peft: Any) -> None:
@@ -142,7 +143,7 @@ def _resume_point(folder: Path, resume: Any, settings: dict[str, Any]) -> tuple[
         rank_zero_info(f"There is no checkpoint to resume in {folder}, so the run starts afresh.")
         return None, None
     path, checkpoint = found
-    refuse_changes(checkpoint, settings)
+    refuse_changes(checkpoint.get("lit_jit", {}).get("settings", {}), settings)
     rank_zero_info(f"Resuming from {path}, after step {checkpoint['global_step']}.")
     return path, int(checkpoint.get("callbacks", {}).get(Monitor.__name__, {}).get("steps", checkpoint["global_step"]))
 

@@ -31,17 +31,17 @@ def as_one_fit(*owners: Any) -> Iterator[None]:
             done: set[str] = set()
             for name in ("setup", "configure_model"):
                 if hasattr(owner, name) and is_overridden(name, owner):
-                    stack.enter_context(replaced(owner, name, partial(_once, getattr(type(owner), name), owner, done)))
+                    stack.enter_context(replaced(owner, name, partial(_once, name, getattr(owner, name), done)))
             if is_overridden("teardown", owner):
                 stack.enter_context(replaced(owner, "teardown", _nothing))
                 teardowns.callback(_teardown, owner, done)
         yield
 
 
-def _once(hook: Callable[..., None], owner: Any, done: set[str], **stage: str) -> None:
-    if hook.__name__ not in done:
-        done.add(hook.__name__)
-        hook(owner, **dict.fromkeys(stage, "fit"))
+def _once(name: str, hook: Callable[..., None], done: set[str], **stage: str) -> None:
+    if name not in done:
+        done.add(name)
+        hook(**dict.fromkeys(stage, "fit"))
 
 
 def _nothing(stage: str) -> None:

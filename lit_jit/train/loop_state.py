@@ -28,3 +28,7 @@ def logs_this_step(trainer: Any) -> bool:
 def unwritten_metrics(trainer: Any) -> dict[str, Any]:
     """What `self.log` holds for this batch. Lightning writes it only after the callbacks have run."""
     return trainer._logger_connector.metrics["log"] if logs_this_step(trainer) else {}
+
+
+def restart_loader(trainer: Any) -> None:
+    iter(trainer.fit_loop._data_fetcher)

@@ -86,6 +86,7 @@ def finetune_config(
     import lit_jit
     from lit_jit.data.needs import rows_per_device
     from lit_jit.train import hardware
+    from lit_jit.train.validation import ValidateEvery
 
     if epochs is not None and max_steps is not None:
         raise RunError("epochs and max_steps are both set. Keep one.")
@@ -144,6 +145,8 @@ def finetune_config(
         ),
         fdl.Config(_progress_bar),
     ]
+    if val_every_n_steps:
+        callbacks.append(fdl.Config(ValidateEvery, val_every_n_steps))
     if early_stopping_patience:
         callbacks.append(
             fdl.Config(EarlyStopping, "val_loss", patience=early_stopping_patience, check_on_train_epoch_end=False)
@@ -160,8 +163,6 @@ def finetune_config(
         max_steps=-1 if max_steps is None else max_steps,
         accumulate_grad_batches=accumulate,
         gradient_clip_val=gradient_clip_val,
-        val_check_interval=val_every_n_steps and val_every_n_steps * accumulate,
-        check_val_every_n_epoch=None if val_every_n_steps else 1,
         limit_val_batches=limit_val_batches,
         num_sanity_val_steps=0,
         log_every_n_steps=log_every_n_steps or (1 if accelerator == "cpu" else 10),  # a logged step waits for the GPU

@@ -8,12 +8,14 @@ import fiddle as fdl
 import numpy as np
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import ModelParallelStrategy
 from typing_extensions import override
 
+from lit_jit.data.order import settle_resumed_loop
 from lit_jit.lm.causal_lm import CausalLM
 from lit_jit.lm.lora import base_of, has_adapters
-from lit_jit.train.errors import RunError
+from lit_jit.train import loop_state
 from lit_jit.train.files import FORMAT_VERSION
 
 
@@ -33,12 +35,6 @@ def describe(model: Any, trainer: Any, optim: Any) -> dict[str, Any]:
         optim = optim or model._optim
     optim = fdl.build(optim) if isinstance(optim, fdl.Buildable) else optim
     return settings | (vars(optim) if dataclasses.is_dataclass(optim) else {})
-
-
-def refuse_changes(checkpoint: dict[str, Any], now: dict[str, Any]) -> None:
-    saved = checkpoint.get("lit_jit", {}).get("settings", {})
-    if changed := [f"{key} was {old!r} and is {now.get(key)!r}" for key, old in saved.items() if now.get(key) != old]:
-        raise RunError(f"This run cannot be resumed: {'; '.join(changed)}. Restore that, or start a new run.")
 
 
 def load_sharded(strategy: ModelParallelStrategy, path: Any, weights_only: bool | None = None) -> dict[str, Any]:
@@ -62,6 +58,7 @@ class Resumable(Callback):
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
         self._random: dict[str, Any] | None = None
+        self._restarts_loader = False
 
     @override
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -86,10 +83,23 @@ class Resumable(Callback):
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        settle_resumed_loop(trainer)
+        self._restarts_loader = self._random is not None
         if state := self._random:
+            stoppers = [callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping)]
+            trainer.should_stop |= any(stopper.wait_count >= max(stopper.patience, 1) for stopper in stoppers)
             random.setstate(state["python"])
             np.random.set_state(state["numpy"])
             torch.set_rng_state(state["torch"].cpu())
             if "cuda" in state and pl_module.device.type == "cuda":
                 torch.cuda.set_rng_state(state["cuda"].cpu(), pl_module.device)
         self._random = None
+
+    @override
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._restarts_loader:  # it was started, and drew its seed, before the random state was back
+            loop_state.restart_loader(trainer)
+
+    @override
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._restarts_loader = False

@@ -24,6 +24,8 @@ from lit_jit.train.monitor import Monitor
 # The recipe's name and flat settings, while the command line runs one.
 recipe_config: ContextVar[dict[str, Any] | None] = ContextVar("recipe_config", default=None)
 
+_EMPTY_SUMMARY: dict[str, Any] = {"steps": 0, "examples": 0, "train_seconds": 0.0}
+_EMPTY_SUMMARY |= dict.fromkeys(("examples_per_second", "before", "after"))
 _CONTENTS = ("summary.json", "config.json", "metrics.csv", "checkpoints", "model", "adapter", "predictions.jsonl")
 
 
@@ -124,15 +126,13 @@ class RunFolder(Callback):
             data = trainer.datamodule
             resolved = data._settings() if getattr(data, "_tables", {}).get("train") else {}
             write_json(self.folder / "config.json", self._config | {"resolved": resolved})
-        fresh = {"steps": 0, "examples": 0, "train_seconds": 0.0, "examples_per_second": None, "before": None}
-        self._update(trainer, (fresh if self._resumed_steps is None else {}) | {"after": None})
+        self._update(trainer, _EMPTY_SUMMARY if self._resumed_steps is None else {"after": None})
 
     def _update(self, trainer: Any, values: dict[str, Any]) -> None:
         if not trainer.is_global_zero:
             return
         path = self.folder / "summary.json"
-        summary: dict[str, Any] = {"before": None, "after": None}
-        summary |= (read_json(path) if path.exists() else {}) | values
+        summary = _EMPTY_SUMMARY | (read_json(path) if path.exists() else {}) | values
         transform = _only(trainer, JitTransform)
         report = (transform.report if transform else JitReport()).to_dict()
         # A spawned process, or a resumed run with nothing left to do, has seen less than the report on file.

@@ -1,5 +1,7 @@
 import json
 
+import datasets
+import pandas
 import pytest
 
 from lit_jit import SFTDataModule, SquadDataModule, sample_path
@@ -176,3 +178,18 @@ def test_plain_tokenizer_object():
 def test_bad_weight(tokenizer):
     with pytest.raises(DataError, match="row 1: the weight is '1,5'"):
         texts([{"text": "a", "w": "1,5"}], tokenizer, weight_column="w")
+
+
+def test_rows_from_pandas(tokenizer):
+    row = {"context": "c", "question": "q", "answers": {"text": ["Bo", "Bo."], "answer_start": [0, 0]}}
+    rows = datasets.Dataset.from_list([row]).to_pandas().to_dict("records")
+    assert texts(rows, tokenizer)[0][1] == "Bo<eos>"
+    for missing in (pandas.NA, pandas.NaT, float("nan")):
+        with pytest.raises(DataError, match="is null"):
+            texts([{"prompt": "a", "completion": missing}], tokenizer)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_large_group_does_not_upset_the_share_held_out(seed, tokenizer):
+    rows = [{"context": "same" if n < 80 else f"c{n}", "question": f"q{n}", "answer": "a"} for n in range(100)]
+    assert len(stored(SquadDataModule(rows, tokenizer, seed=seed), "val")) == 10

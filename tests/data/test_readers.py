@@ -122,6 +122,9 @@ def test_code_pages(tmp_path):
     (tmp_path / "a.csv").write_bytes(CLEAN.encode("cp1252"))
     with pytest.warns(UserWarning, match="cp1252.*encoding="):
         assert read(tmp_path / "a.csv") == ROWS
+    (tmp_path / "a.csv").write_bytes("prompt,completion\n«\xa0café\xa0»,b".encode("cp1252"))
+    with pytest.warns(UserWarning, match="cp1252"):
+        assert read(tmp_path / "a.csv")[0]["prompt"] == "«\xa0café\xa0»"
     (tmp_path / "a.csv").write_bytes("prompt,completion\nžluť,a".encode("cp1250"))
     assert read(tmp_path / "a.csv", encoding="cp1250")[0]["prompt"] == "žluť"
 
@@ -186,6 +189,8 @@ def test_sheet_cells_read_as_shown(tmp_path):
         pytest.param(
             "a.json", '{"text": "' + "x" * (MAX_EXAMPLE_CHARS + 1) + '"}', "larger than the limit", id="huge field"
         ),
+        ("a.jsonl", '{"question": "q", "answers": [{"text": "Paris"}]}', "no known layout"),
+        ("a.tsv", 'prompt\tcompletion\n"a"\t"b"\n"c"\t"He said "hi" there"\n', "row 3: broken quoting"),
         ("a.docx", "x", "unknown format"),
     ],
 )

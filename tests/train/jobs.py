@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import lit_jit
 from lit_jit import CausalLM, Checkpoints, SquadDataModule, finetune
 from lit_jit.train.hardware import make_strategy
+from lit_jit.train.validation import ValidateEvery
 from tests.helpers import questions, tiny_model, tiny_tokenizer, trainer
 from tests.jit.zoo import cheap
 
@@ -49,11 +50,13 @@ def job(
     saving=(),
     compiled=False,
     fsdp=False,
+    validate_every=None,
     **options,
 ):
     module = CausalLM(tiny_model(attention_dropout=dropout), tiny_tokenizer(), max_new_tokens=3, generate_in_fit=False)
     settings = {"seq_length": 160, "micro_batch_size": 1, "val_fraction": 0.2} | dict(data)
     callbacks = [*callbacks, Steps(f"{folder}.steps"), Checkpoints(**dict(saving)), *([cheap()] if compiled else [])]
+    callbacks += [ValidateEvery(validate_every)] if validate_every else []
     options.setdefault("strategy", make_strategy("fsdp" if fsdp else "ddp", options.get("devices", 1)))
     runner = trainer(
         **{"logger": True, "enable_checkpointing": True, "log_every_n_steps": 1} | options, callbacks=callbacks

@@ -230,3 +230,19 @@ def test_spawned_ranks(tmp_path):
         and summary["jit"]["graphs"]
         and summary["after"]["val_loss"] < summary["before"]["val_loss"]
     )
+
+
+def test_validation_by_steps_across_short_windows(tmp_path):
+    folder = job(tmp_path / "run", accumulate_grad_batches=4, max_epochs=2, validate_every=5)
+    with (folder / "metrics.csv").open() as file:
+        assert [int(row["step"]) for row in csv.DictReader(file) if row["val_loss"]] == [0, 4, 9, 12]
+
+
+def test_best_score_inside_an_accumulation_window_is_exported(tmp_path):
+    options = {"accumulate_grad_batches": 4, "val_check_interval": 9, "saving": {"export": "best"}}
+    summary = json.loads(((folder := job(tmp_path / "run", **options)) / "summary.json").read_text())
+    assert summary["after"]["val_loss"] == pytest.approx(min(column(folder, "val_loss")[:-1]))
+
+
+def test_overfit_batches(tmp_path):
+    assert len(steps_run(job(tmp_path / "run", overfit_batches=2, max_epochs=2))) == 4

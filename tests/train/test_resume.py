@@ -8,13 +8,13 @@ import time
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lit_jit import CausalLM, HFDatasetDataModule, SquadDataModule, finetune, optim
 from lit_jit.train.checkpoint_files import saved_in
 from tests.helpers import assert_same_state, questions, tiny_model, trainer
 from tests.jit.zoo import Task, stack
-from tests.train.jobs import finish, job, start, steps_run, wait_for, weights
+from tests.train.jobs import ROWS, finish, job, start, steps_run, wait_for, weights
 
 RUN = {"dropout": 0.2, "accumulate_grad_batches": 2, "max_epochs": 3, "resume": True, "saving": {"every_n_steps": 2}}
 
@@ -69,9 +69,18 @@ class Crash(L.Callback):
             raise InterruptedError
 
 
-@pytest.mark.parametrize("validation", [{}, {"val_check_interval": 6, "check_val_every_n_epoch": None}], ids=str)
-def test_resume_from_every_step(validation, tmp_path):
-    options = RUN | {"max_epochs": 2, "saving": {"every_n_steps": 1}, "rows": questions(11)} | validation
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"max_epochs": -1, "max_steps": 13},
+        {"max_epochs": -1, "max_steps": 13, "limit_val_batches": 0},
+        {"max_epochs": -1, "max_steps": 13, "validate_every": 3},
+    ],
+    ids=str,
+)
+def test_resume_from_every_step(variant, tmp_path):
+    options = RUN | {"saving": {"every_n_steps": 1}, "rows": questions(7), "accumulate_grad_batches": 3} | variant
     whole, folder = job(tmp_path / "whole", **options), tmp_path / "parts"
     for step in steps_run(whole)[:-1]:
         with pytest.raises(InterruptedError):
@@ -158,17 +167,35 @@ def test_failed_write_is_an_error_and_keeps_the_last_checkpoint(fault, tmp_path)
     assert last_saved(folder) == 2
 
 
-def test_plain_fit_resumes_mid_epoch(tmp_path, tokenizer):
-    def run(checkpoint=None):
-        module = CausalLM(
-            tiny_model(attention_dropout=0.2), tokenizer, optim=optim.pytorch_adam_with_cosine_annealing(1, 0, 1e-2)
-        )
+def test_plain_fit_resumes_from_lightnings_own_checkpoints(tmp_path, tokenizer):
+    def run(checkpoint=None, steps=25):
+        module = CausalLM(tiny_model(attention_dropout=0.2), tokenizer, optim=optim.pytorch_adam_with_flat_lr(1e-2))
         saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
-        data = SquadDataModule(questions(9), val_fraction=0, seq_length=160)
-        trainer(max_epochs=2, enable_checkpointing=True, callbacks=[saver]).fit(module, data, ckpt_path=checkpoint)
+        data = SquadDataModule(questions(7), val_fraction=0, seq_length=160)
+        runner = trainer(max_epochs=-1, max_steps=steps, enable_checkpointing=True, callbacks=[saver])
+        runner.fit(module, data, ckpt_path=checkpoint)
+        runner.save_checkpoint(tmp_path / "end.ckpt")
         return module
 
-    assert_same_state(run(), run(tmp_path / "step=2.ckpt"), 0)
+    whole = run()
+    assert_same_state(run(tmp_path / "step=2.ckpt"), whole, 0)
+    run(steps=3)
+    assert_same_state(run(tmp_path / "end.ckpt"), whole, 0)
+
+
+def test_a_run_that_stopped_early_stays_stopped_and_can_be_scored(tmp_path):
+    for options in ({}, {}, {"max_epochs": 0}):
+        stopper = EarlyStopping("val_loss", patience=1, min_delta=99, check_on_train_epoch_end=False)
+        folder = job(tmp_path / "run", stopper, **RUN | {"validate_every": 2} | options)
+        summary = json.loads((folder / "summary.json").read_text())
+        assert steps_run(folder) == [1, 2, 3, 4] and summary["after"]["val_loss"] < summary["before"]["val_loss"]
+
+
+def test_longer_data_is_refused_as_changed(tmp_path):
+    job(tmp_path / "run", **RUN, max_steps=1, data={"seq_length": None})
+    longer = [*ROWS, *({"context": f"{n} " * 200, "question": "q", "answer": "a"} for n in range(3))]
+    with pytest.raises(ValueError, match="training data"):
+        job(tmp_path / "run", **RUN, data={"seq_length": None}, rows=longer)
 
 
 class OnColumns(Task):
@@ -177,9 +204,11 @@ class OnColumns(Task):
 
 
 def test_any_module_resumes_with_its_random_state(tmp_path):
-    def run(name, steps):
+    def run(name, steps, **options):
         torch.manual_seed(0)
-        data = HFDatasetDataModule.from_dict({"x": torch.randn(10, 8).tolist()}, "train", use_dist_sampler=True)
+        data = HFDatasetDataModule.from_dict(
+            {"x": torch.randn(10, 8).tolist()}, "train", use_dist_sampler=True, **options
+        )
         module = OnColumns(stack(dropout=0.5))
         finetune(
             module, data, trainer(max_epochs=-1, max_steps=steps, enable_checkpointing=True), tmp_path / name, True
@@ -188,3 +217,20 @@ def test_any_module_resumes_with_its_random_state(tmp_path):
 
     run("parts", 7)
     assert_same_state(run("parts", 12), run("whole", 12), 0)
+    with pytest.raises(ValueError, match="micro_batch_size was 2 and is 3"):
+        run("parts", 14, micro_batch_size=3)
+
+
+def test_users_own_shuffled_loader_resumes_at_an_epochs_end(tmp_path):
+    class Shuffled(L.LightningDataModule):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(torch.arange(80.0).view(10, 8) / 80, 2, shuffle=True)
+
+    def run(name, epochs):
+        torch.manual_seed(0)
+        module = Task(stack(dropout=0.5))
+        finetune(module, Shuffled(), trainer(max_epochs=epochs, enable_checkpointing=True), tmp_path / name, True)
+        return module
+
+    run("parts", 1)
+    assert_same_state(run("parts", 3), run("whole", 3), 0)

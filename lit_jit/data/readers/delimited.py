@@ -24,17 +24,23 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Located]:
         quality, index = find_header(head, reading)
         candidates.append((quality, separator, index))
     _, separator, start = max(candidates, key=lambda candidate: candidate[0])
-    quoting = csv.QUOTE_NONE if separator == "\t" and _has_plain_quotes(file, start) else csv.QUOTE_MINIMAL
+    plain = separator == "\t" and _has_plain_quotes(file, start, reading)
+    quoting = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
     yield from table_rows(_lines(file, separator, start, strict=True, quoting=quoting), ragged=False)
 
 
-def _has_plain_quotes(file: TextFile, start: int) -> bool:
-    """TSV is either quoted like CSV, or has quotes as plain characters. Text after a closing quote means the second."""
+def _has_plain_quotes(file: TextFile, start: int, reading: Reading) -> bool:
+    """TSV is either quoted like CSV, or has quotes as plain characters. Text after a closing quote means the second,
+    unless most cells that open with a quote end with one too."""
     try:
         for _ in _lines(file, "\t", start, strict=True):
             pass
     except DataError as error:
-        return "expected after" in str(error)
+        lines = _lines(file, "\t", start, quoting=csv.QUOTE_NONE)
+        closed = [cell.endswith('"') for cells, _ in lines for cell in cells if cell.startswith('"')]
+        if "expected after" in str(error) and 2 * sum(closed) <= len(closed):
+            reading.notices.add(f"{file.path} is not quoted like CSV, so its quotes were read as plain characters.")
+            return True
     return False
 
 

@@ -1,5 +1,6 @@
 """JSON and JSON Lines, whichever the file turns out to be. Numbers stay as they were typed."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from lit_jit.data.errors import DataError, too_deep
 from lit_jit.data.readers.base import Located, Reading, column_key
 from lit_jit.data.readers.text import text_file
 
+_WRAPPERS = ("data", "rows", "examples", "items", "records", "train")
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -40,14 +42,27 @@ def parse_cell(text: str, where: str) -> Any:
 
 
 def read_json(path: Path, reading: Reading) -> Iterator[Located]:
-    for value, where in _values(path, reading):
+    values = _values(path, reading)
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and (rows := _wrapped(first[0][0], reading)):
+        first = [(row, f"{path}, row {number}") for number, row in enumerate(rows, 1)]
+    for value, where in itertools.chain(first, values):
         if not isinstance(value, dict):
             raise DataError(f'{where}: a row must be an object with named fields, such as {{"prompt": ...}}.')
-        lists = [v for v in value.values() if isinstance(v, list) and v and all(isinstance(row, dict) for row in v)]
-        if len(lists) == 1 and not _wanted(value, reading) and _wanted(lists[0][0], reading):  # {"data": [rows]}
-            yield from ((row, f"{path}, row {number}") for number, row in enumerate(lists[0], 1))
-        else:
-            yield value, where
+        yield value, where
+
+
+def _wrapped(value: Any, reading: Reading) -> list[Any] | None:
+    """The rows of a file that is one object around them, such as {"data": [...]}."""
+    if not isinstance(value, dict) or _wanted(value, reading):
+        return None
+    lists = {key: rows for key, rows in value.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)}
+    if len(lists) != 1:
+        return None
+    ((key, rows),) = lists.items()
+    # Objects with a `text` are as often a row's answers or turns.
+    plausible = column_key(key) in _WRAPPERS or _wanted({k: v for k, v in rows[0].items() if k != "text"}, reading)
+    return rows if plausible and _wanted(rows[0], reading) else None
 
 
 def _wanted(row: dict[str, Any], reading: Reading) -> bool:

@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +19,6 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CHUNK = 1 << 20
-# Sequences that are common in UTF-8 and all but absent from real cp1252 text.
-_UTF8_SEQUENCE = re.compile(
-    rb"[\xc2-\xc5][\x80-\xbf]|[\xe1-\xef][\x80-\xbf]{2}[^\x80-\xbf]|\xf0[\x90-\xbf][\x80-\xbf]{2}"
-)
 
 
 @dataclass
@@ -49,7 +44,7 @@ def text_file(path: Path, reading: Reading) -> TextFile:
     except _Undecodable as failure:
         if encoding:
             raise failure.error(path, f"is not valid {encoding}") from None
-        if any(_UTF8_SEQUENCE.search(chunk) for chunk in _chunks(path)):
+        if _is_partly_utf8(path):
             raise failure.error(path, "is not valid UTF-8, although other parts of the file are") from None
     try:
         file = _scan(path, "cp1252")
@@ -65,6 +60,18 @@ class _Undecodable(Exception):
 
     def error(self, path: Path, problem: str) -> DataError:
         return DataError(f"{path}, line {self.line}: the text {problem}. Save it as UTF-8, or set encoding=.")
+
+
+def _is_partly_utf8(path: Path) -> bool:
+    """cp1252 text such as "é »" forms a valid UTF-8 character now and then, but mostly in lines with invalid bytes."""
+    valid = invalid = 0
+    with _binary(path) as file:
+        for line in (line for line in file if not line.isascii()):
+            text = line.decode(errors="replace")
+            bad = text.count("\ufffd")
+            good = len(text) - len(text.encode("ascii", "ignore")) - bad
+            valid, invalid = valid + good * (good > bad), invalid + bad
+    return 10 * valid >= invalid
 
 
 def _binary(path: Path) -> IO[bytes]:

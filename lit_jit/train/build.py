@@ -11,11 +11,13 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities import rank_zero_only
 
+from lit_jit.train import hardware
 from lit_jit.train.errors import RunError
-from lit_jit.train.hardware import tune_process
 
 # Advice that does not apply: batches are laid out ahead of time, and the folder is the user's choice.
-_NOISE = r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty|have no `validation_step`)"
+_NOISE = (
+    r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty|have no `validation_step`)"
+)
 
 
 def is_leader() -> bool:
@@ -51,8 +53,9 @@ def run(config: Any, saved: dict[str, Any]) -> Any:
     from lit_jit.train.finetune import finetune
     from lit_jit.train.run_folder import choose_folder, recipe_config
 
-    disable_progress_bar() if not is_leader() else None
-    tune_process()
+    if not is_leader():
+        disable_progress_bar()
+    hardware.tune_process()
     torch.manual_seed(saved["settings"].get("seed", 0))  # adapters start from random values
     token = recipe_config.set(saved)
     try:
