@@ -21,7 +21,7 @@ def unboxed(value: Any) -> Any:
     """What NumPy and pandas hold, as plain Python."""
     if type(value).__name__ == "NAType":
         return None
-    return value.tolist() if hasattr(value, "tolist") and getattr(value, "ndim", 0) else value
+    return value.tolist() if hasattr(value, "tolist") and getattr(value, "shape", None) else value
 
 
 class Cells:

@@ -64,7 +64,7 @@ class OrderedDataModule(LightningDataModule):
     def _loader(
         self, dataset: Any, plan: Plan, training: bool, collate: Callable[..., Any], **options: Any
     ) -> DataLoader:
-        if self.trainer is not None and self.trainer.overfit_batches:  # Lightning then insists on its own sampler
+        if getattr(self.trainer, "overfit_batches", 0):  # Lightning then insists on its own sampler
             return DataLoader(plan(0), batch_size=None, collate_fn=partial(_fetch, dataset, collate))  # type: ignore[arg-type]
         # Its own generator keeps the loader from drawing on the random state that dropout uses.
         sampler = _Order(plan, self if training else None)

@@ -18,7 +18,7 @@ def base_name(model: str | os.PathLike) -> str:
     if not config.is_file():
         return os.fspath(model)
     try:
-        return os.fspath(json.loads(config.read_text(encoding="utf-8"))["base_model_name_or_path"] or None)
+        return os.fspath(json.loads(config.read_text(encoding="utf-8"))["base_model_name_or_path"])
     except (ValueError, KeyError, TypeError):
         raise ModelError(f"{config} names no base model. Mend it, or pass a PeftModel that you loaded.") from None
 
