@@ -35,7 +35,7 @@ def test_commands(page, saved, tmp_path):
         words = shlex.split(line, comments=True)
         if words[0] == "make":  # expanded only: run, they would install packages or start this test again
             plan = subprocess.run(
-                ["make", "-n", *words[1:]], cwd=ROOT, capture_output=True, text=True, check=True
+                ["make", "-n", "--no-print-directory", *words[1:]], cwd=ROOT, capture_output=True, text=True, check=True
             ).stdout
             words = shlex.split(plan.splitlines()[-1])
         if "-m" not in words:

@@ -20,7 +20,7 @@ def settle_resumed_loop(trainer: Any) -> None:
     enters a finished epoch again, and counts one that was cut short as finished."""
     loop = trainer.fit_loop
     epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
-    if not loop.is_resuming or not loop.restarting or epochs.current.started != epochs.current.processed:
+    if not loop.is_resuming or not loop.restarting or not 0 < epochs.current.started == epochs.current.processed:
         return
     finished = batches.is_last_batch or batches.current.processed >= trainer.num_training_batches
     for count in (epochs.total, epochs.current):

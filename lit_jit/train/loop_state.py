@@ -21,6 +21,10 @@ def logger_step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def set_logger_step(trainer: Any, step: int) -> None:
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
 def logs_this_step(trainer: Any) -> bool:
     return trainer._logger_connector.should_update_logs
 

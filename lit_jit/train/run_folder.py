@@ -14,6 +14,7 @@ from lit_jit.jit.callback import JitTransform
 from lit_jit.jit.report import JitReport
 from lit_jit.lm.causal_lm import CausalLM
 from lit_jit.lm.export import export
+from lit_jit.train import loop_state
 from lit_jit.train.checkpoint_files import saved_in
 from lit_jit.train.checkpoints import Checkpoints
 from lit_jit.train.errors import RunError
@@ -71,6 +72,9 @@ class RunFolder(Callback):
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self.stage == "before":
             self._open(trainer)
+        elif self.stage == "after" and trainer.is_global_zero and (path := self.folder / "summary.json").exists():
+            # Or a process that did not do the training would log these scores over an earlier step's.
+            loop_state.set_logger_step(trainer, read_json(path)["steps"])
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -136,12 +140,8 @@ class RunFolder(Callback):
         transform = _only(trainer, JitTransform)
         report = (transform.report if transform else JitReport()).to_dict()
         # A spawned process, or a resumed run with nothing left to do, has seen less than the report on file.
-        if (
-            "jit" not in summary
-            or "steps" in values
-            and report["graphs"]
-            or report["graphs"] >= summary["jit"]["graphs"]
-        ):
+        needed = 1 if "steps" in values else summary.get("jit", report)["graphs"]
+        if "jit" not in summary or report["graphs"] >= needed:
             summary["jit"] = report
         write_json(path, summary)
 

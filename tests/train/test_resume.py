@@ -21,7 +21,7 @@ RUN = {"dropout": 0.2, "accumulate_grad_batches": 2, "max_epochs": 3, "resume": 
 
 def logged(folder):
     with (folder / "metrics.csv").open() as file:
-        return [(row["step"], row["train_loss"], row["val_loss"], row["lr"]) for row in csv.DictReader(file)]
+        return [(row["step"], row["train_loss"], row.get("val_loss"), row["lr"]) for row in csv.DictReader(file)]
 
 
 def assert_same_run(folder, expected):
