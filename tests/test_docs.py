@@ -55,7 +55,9 @@ def test_commands(page, saved, tmp_path):
 
 def test_links_lead_somewhere_and_every_setting_is_described():
     for page in PAGES:
-        assert all((page.parent / target).exists() for target in re.findall(r"\]\(([\w./-]+)", page.read_text()))
+        assert all(
+            (page.parent / target).exists() for target in re.findall(r"\]\((?!https:)([\w./-]+)", page.read_text())
+        )
     text = (ROOT / "docs/recipes.md").read_text()
     for key in list(inspect.signature(lit_jit.finetune_config).parameters)[2:]:
         assert f"`{key}`" in text or f"`--{key.replace('_', '-')}`" in text
