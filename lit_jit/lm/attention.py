@@ -97,10 +97,11 @@ def _attention(
         return _masked(query, key, value, tree.mask(window), dropout, scale, softcap), None
     if tree.windows is not None:
         tree.windows.add(window)
-    q, k, v = (x[0].unflatten(1, tree.ends.shape).transpose(0, 1) for x in (query, key, value))
     if tree.kernel == "tiled" and not dropout and not softcap:
-        out = tiled_attention(q * scale, k, v, tree.ends, tree.positions, window)
-    elif tree.block_masks and not dropout:
+        q, k, v = (x[0].transpose(0, 1).contiguous() for x in (query * scale, key, value))
+        return tiled_attention(q, k, v, tree.ends, tree.positions, window)[None], None
+    q, k, v = (x[0].unflatten(1, tree.ends.shape).transpose(0, 1) for x in (query, key, value))
+    if tree.block_masks and not dropout:
         capped = (lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None
         out = flex_attention(q, k, v, capped, tree.block_masks[window], scale, enable_gqa=True).transpose(1, 2)
     else:

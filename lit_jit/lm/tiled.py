@@ -2,15 +2,22 @@
 
 A row holds several examples, so most of its attention matrix is masked. The visible keys differ from row to row; inside
 a custom operator they may, while the compiled block around it keeps one shape.
+
+Shapes: B is tiles times key heads, Q a tile's queries over all heads that share a key head, K its keys, D their size.
 """
 
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-_TILE = 96
+_TILE = 64
+# One tile has too few key heads to keep the threads evenly busy, so tiles with about as many keys go together.
+_BUNDLE = 4
 
 
 def visible(query: Tensor, key: Tensor, key_end: Tensor, distance: Tensor | None, window: int | None) -> Tensor:
@@ -19,73 +26,105 @@ def visible(query: Tensor, key: Tensor, key_end: Tensor, distance: Tensor | None
     return seen & (distance < window) if window and distance is not None else seen
 
 
-Tile = tuple[int, slice, Tensor, Tensor]  # the row, its queries, the keys that any of them sees, the additive mask
+@dataclass
+class _Bundle:
+    """Indices count vectors in a flattened [tokens, heads, dim]."""
+
+    queries_BQ: Tensor
+    keys_BK: Tensor
+    mask: Tensor  # additive, [tiles, 1, tile, keys]
+
+    def weights(self, q_BQD: Tensor, k_BKD: Tensor) -> Tensor:
+        scores = torch.bmm(q_BQD, k_BKD.mT)
+        scores.view(len(self.mask), -1, *self.mask.shape[2:]).add_(self.mask)
+        return torch.softmax(scores, -1, out=scores)
 
 
-def _tiles(ends: Tensor, positions: Tensor, window: int, dtype: torch.dtype) -> list[Tile]:
-    return _plan(torch.stack([ends, positions]).numpy().tobytes(), len(ends), window, dtype)
+def _bundles(q: Tensor, k: Tensor, ends: Tensor, positions: Tensor, window: int) -> tuple[list[_Bundle], Tensor]:
+    """The bundles, and the order that puts their queries back in place."""
+    return _plan(torch.stack([ends, positions]).numpy().tobytes(), len(ends), q.shape[1], k.shape[1], window, q.dtype)
 
 
 @lru_cache(2)  # every layer asks, forward and backward, for one of at most two windows
-def _plan(tree: bytes, rows: int, window: int, dtype: torch.dtype) -> list[Tile]:
+def _plan(
+    tree: bytes, rows: int, heads: int, key_heads: int, window: int, dtype: torch.dtype
+) -> tuple[list[_Bundle], Tensor]:
     ends, positions = torch.frombuffer(bytearray(tree), dtype=torch.int64).view(2, rows, -1)
-    slots, tiles = torch.arange(ends.shape[1]), []
-    for row, (end, position) in enumerate(zip(ends, positions, strict=True)):
-        for start in range(0, len(slots), _TILE):
-            tile = slice(start, start + _TILE)
-            keys = (end[: tile.stop] > start).nonzero()[:, 0]
-            distance = position[tile, None] - position[keys] if window else None
-            seen = visible(slots[tile, None], keys, end[keys], distance, window)
-            tiles.append((row, tile, keys, torch.full(seen.shape, -torch.inf, dtype=dtype).masked_fill_(seen, 0)))
-    return tiles
+    slots = torch.arange(ends.numel()).view(rows, -1)
+    ends, positions = (ends + slots[:, :1]).flatten(), positions.flatten()
+    tiles = [
+        (queries, (ends[: queries[-1] + 1] > queries[0]).nonzero()[:, 0])
+        for row in slots
+        for queries in row.split(_TILE)
+    ]
+    tiles.sort(key=lambda tile: (len(tile[0]), len(tile[1])))
+    bundles = []
+    for _, group in groupby(tiles, lambda tile: len(tile[0])):  # a row's last tile may be short
+        alike = list(group)
+        for at in range(0, len(alike), _BUNDLE):
+            queries, keys = (
+                pad_sequence(list(part), True, -1)[:, None] for part in zip(*alike[at : at + _BUNDLE], strict=True)
+            )
+            distance = positions[queries.mT] - positions[keys] if window else None
+            seen = visible(queries.mT, keys, ends[keys], distance, window) & (keys >= 0)
+            mask = torch.full(seen.shape, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
+            vectors = (_vectors(queries, heads, key_heads), _vectors(keys.clamp(min=0), key_heads, key_heads))
+            bundles.append(_Bundle(*vectors, mask[:, None]))
+    return bundles, torch.cat([bundle.queries_BQ.flatten() for bundle in bundles]).argsort()
 
 
-def _folded(x_HTD: Tensor, groups: int) -> Tensor:
-    """Query heads that share a key head become more rows of one matrix."""
-    return x_HTD.reshape(groups, -1, x_HTD.shape[-1])
+def _vectors(slots: Tensor, heads: int, key_heads: int) -> Tensor:
+    """Heads that share a key head become more rows of one matrix."""
+    return (slots * heads + torch.arange(heads)[:, None]).view(len(slots) * key_heads, -1)
 
 
-def _weights(q_GQD: Tensor, k_GKD: Tensor, mask_TK: Tensor) -> Tensor:
-    scores = torch.bmm(q_GQD, k_GKD.mT)
-    scores.view(-1, *mask_TK.shape).add_(mask_TK)
-    return scores.softmax(-1)
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    return x.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+def _put_back(parts: list[Tensor], order: Tensor, heads: int) -> Tensor:
+    return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, order).unflatten(0, (-1, heads))
 
 
 @torch.library.custom_op("lit_jit::tiled_attention", mutates_args=())
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, positions: Tensor, window: int) -> Tensor:
-    """`q` is scaled already. Takes [rows, heads, slots, dim] and returns [rows, slots, heads, dim]."""
-    out = _like_output(q, k, v, ends, positions, window)
+    """`q` is scaled already. Takes and returns [tokens, heads, dim], and is fastest if they are contiguous."""
+    bundles, order = _bundles(q, k, ends, positions, window)
     with torch.autocast("cpu", enabled=False):
-        for row, tile, keys, mask in _tiles(ends, positions, window, q.dtype):
-            weights = _weights(_folded(q[row, :, tile], k.shape[1]), k[row].index_select(1, keys), mask)
-            result = torch.bmm(weights, v[row].index_select(1, keys))
-            out[row, tile] = result.view(q.shape[1], -1, v.shape[-1]).transpose(0, 1)
-    return out
+        parts = [
+            torch.bmm(bundle.weights(_take(q, bundle.queries_BQ), _take(k, bundle.keys_BK)), _take(v, bundle.keys_BK))
+            for bundle in bundles
+        ]
+        return _put_back(parts, order, q.shape[1])
 
 
 @tiled_attention.register_fake
 def _like_output(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, positions: Tensor, window: int) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+    return q.new_empty(*q.shape[:2], v.shape[2])
 
 
 @torch.library.custom_op("lit_jit::tiled_attention_backward", mutates_args=())
 def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, ends: Tensor, positions: Tensor, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    groups = k.shape[1]
-    grad_q = q.new_empty(q.shape)
+    bundles, order = _bundles(q, k, ends, positions, window)
     wide = torch.promote_types(k.dtype, torch.float32)  # many tiles add to one key
+    grad, grad_q = grad.contiguous(), []
     grad_k, grad_v = k.new_zeros(k.shape, dtype=wide), v.new_zeros(v.shape, dtype=wide)
+
+    def add(total: Tensor, bundle: _Bundle, part_BKD: Tensor) -> None:
+        total.flatten(0, 1).index_add_(0, bundle.keys_BK.flatten(), part_BKD.flatten(0, 1).to(wide))
+
     with torch.autocast("cpu", enabled=False):
-        for row, tile, keys, mask in _tiles(ends, positions, window, q.dtype):
-            q_GQD, grad_GQD = _folded(q[row, :, tile], groups), _folded(grad[row, tile].transpose(0, 1), groups)
-            k_GKD, v_GKD = k[row].index_select(1, keys), v[row].index_select(1, keys)
-            weights = _weights(q_GQD, k_GKD, mask)  # cheaper to compute again than to keep
-            grad_v[row].index_add_(1, keys, torch.bmm(weights.mT, grad_GQD).to(wide))
-            grad_scores = torch.ops.aten._softmax_backward_data(torch.bmm(grad_GQD, v_GKD.mT), weights, -1, q.dtype)
-            grad_k[row].index_add_(1, keys, torch.bmm(grad_scores.mT, q_GQD).to(wide))
-            grad_q[row, :, tile] = torch.bmm(grad_scores, k_GKD).view(q.shape[1], -1, q.shape[-1])
-    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
+        for bundle in bundles:
+            q_BQD, grad_BQD = _take(q, bundle.queries_BQ), _take(grad, bundle.queries_BQ)
+            k_BKD, v_BKD = _take(k, bundle.keys_BK), _take(v, bundle.keys_BK)
+            weights = bundle.weights(q_BQD, k_BKD)  # kept, they would grow with the square of an example's length
+            add(grad_v, bundle, torch.bmm(weights.mT, grad_BQD))
+            grad_scores = torch.ops.aten._softmax_backward_data(torch.bmm(grad_BQD, v_BKD.mT), weights, -1, q.dtype)
+            add(grad_k, bundle, torch.bmm(grad_scores.mT, q_BQD))
+            grad_q.append(torch.bmm(grad_scores, k_BKD))
+        return _put_back(grad_q, order, q.shape[1]), grad_k.to(k.dtype), grad_v.to(v.dtype)
 
 
 @_gradients.register_fake

@@ -1,6 +1,0 @@
-from hypothesis import HealthCheck, settings
-
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")

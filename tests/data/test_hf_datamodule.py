@@ -1,11 +1,10 @@
 import datasets
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lit_jit import HFDatasetDataModule
 from lit_jit.data.hf_datamodule import _deal
+from tests.seeded import given, st
 
 COLUMNS = {
     "input_ids": [[5, 6, 7], [8]],

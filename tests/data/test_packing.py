@@ -2,12 +2,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lit_jit import SFTDataModule, SquadDataModule, sample_path
 from lit_jit.data.rows import Rows
 from lit_jit.data.schedule import Schedule
+from tests.seeded import given, st
 
 
 class Letters:

@@ -10,11 +10,10 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lit_jit import SFTDataModule, SquadDataModule
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, DataError
+from tests.seeded import given, st
 
 ROWS = [
     {"prompt": 'Café, "quoted"; {braces}\tand\nlines', "completion": "007"},
