@@ -20,6 +20,7 @@ from lit_jit.jit.config import JitConfig, backend_name, unused_options
 from lit_jit.jit.errors import JitConfigError
 from lit_jit.jit.group import Group
 from lit_jit.jit.install import install, installed, uninstall
+from lit_jit.jit.lengths import varying_length
 from lit_jit.jit.report import JitReport, headline, totals
 from lit_jit.jit.select import select, structure
 
@@ -78,13 +79,18 @@ class JitTransform(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
         self._install(trainer, pl_module)
         self._settled = False
 
-    def _on_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._settled:  # once more, now that every callback has had its turn to add adapters
+    def _on_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+        first = not self._settled
+        if first:  # once more, now that every callback has had its turn to add adapters
             self._install(trainer, pl_module)
             self._settled = True
             if self.report.modules and not self._announced:
                 labels = "; ".join(module.label for module in self.report.modules[:3])
                 rank_zero_info(f"JitTransform: compiling {labels}. The first steps wait for the compiler.")
+        # Only a stage's first batch is read, since that waits for a GPU. CUDA graphs need fixed shapes.
+        length = varying_length(batch) if first and self._groups and not self._cuda_graphs else None
+        for group in self._groups.values():
+            group.varying_length = length
         if self._cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         self._calls_before = [sum(module.calls.values()) for module in self.report.modules]

@@ -19,6 +19,7 @@ import torch._dynamo
 import torch._functorch.config
 from torch import nn
 from torch._dynamo import eval_frame, exc, utils
+from torch.utils._pytree import tree_leaves
 
 from lit_jit.jit.errors import brief
 
@@ -56,6 +57,13 @@ def compile_entry(backend: Callable[..., Any], options: dict[str, Any]) -> Calla
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         options = {"isolate_recompiles": True} | options
     return torch.compile(entry, backend=backend, **options)
+
+
+def expect_to_vary(size: int, inputs: Any) -> None:
+    """Ask for one graph that serves every value of the inputs' dimensions that now have this size."""
+    for tensor in tree_leaves(inputs):
+        if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested:
+            torch._dynamo.maybe_mark_dynamic(tensor, [dim for dim, found in enumerate(tensor.shape) if found == size])
 
 
 def stands_aside() -> bool:

@@ -39,6 +39,7 @@ class Group:
     def __init__(self, config: JitConfig, kind: str, name: str, warned: set[str], rank: int = 0) -> None:
         self.config = config
         self.eager = False
+        self.varying_length: int | None = None  # of the current batch, if later ones are likely to differ
         self._warned = warned  # shared by a callback's groups: one cause, one warning
         self._stem = f"{name}.rank{rank}" if rank else name
         self._backend = make_backend(config, self)
@@ -53,6 +54,8 @@ class Group:
         if self.eager:
             self.report.eager_calls += 1
             return forward(module, *args, **kwargs)
+        if self.varying_length and self._backend.dynamo_options.get("dynamic") is None:
+            dynamo.expect_to_vary(self.varying_length, (args, kwargs))
         runs = self._graph_runs
         try:
             with self._cache.active() if self._cache else nullcontext(), dynamo.watch(_LIMIT) as events:

@@ -1,0 +1,18 @@
+"""Foresees from one batch that its length will vary. Dynamo finds out at the second length, and compiles twice."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+# Collators round the longest row up to a multiple of 8 or 16. More padding than that on every row is a fixed length.
+_ROUNDING = 16
+
+
+def varying_length(batch: Any) -> int | None:
+    """The width of a batch that is padded to its longest row."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if not isinstance(mask, Tensor) or mask.dim() != 2 or not mask.numel():
+        return None
+    lengths, width = mask.count_nonzero(1).tolist(), mask.shape[1]
+    return width if min(lengths) < width < max(lengths) + _ROUNDING else None
