@@ -17,7 +17,7 @@ def train(name: str, compiled: bool, cache_dir: str | None) -> dict[str, Any]:
     import torch
     import transformers
 
-    from benchmarks.clock import Timed, bare_trainer
+    from benchmarks.clock import Clock, Timed, bare_trainer
     from benchmarks.contenders import Plain
     from lit_jit import JitConfig, JitTransform
     from lit_jit.train.hardware import choose_accelerator, choose_precision
@@ -37,8 +37,10 @@ def train(name: str, compiled: bool, cache_dir: str | None) -> dict[str, Any]:
         def training_step(self, batch: Any) -> torch.Tensor:
             return self.model(**{key: batch}, labels=batch.new_zeros(len(batch), dtype=torch.long)).loss
 
-    timed, transform = Timed(10), JitTransform(JitConfig(use_torch=compiled, cache_dir=cache_dir))
-    trainer = bare_trainer(timed, transform, precision=choose_precision(choose_accelerator("auto")))
+    accelerator = choose_accelerator("auto")
+    timed = Timed(Clock(10, accelerator, choose_precision(accelerator)))
+    transform = JitTransform(JitConfig(use_torch=compiled, cache_dir=cache_dir))
+    trainer = bare_trainer(timed, transform, accelerator=accelerator, precision=timed.clock.precision)
     trainer.fit(Classifier(model), torch.utils.data.DataLoader([inputs] * 100, batch_size=None))
     return timed.clock.result(inputs[0].numel()) | {"graphs": transform.report.graphs}
 

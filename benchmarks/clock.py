@@ -1,54 +1,79 @@
 """Times training steps the same way for every contender."""
 
+import statistics
 import time
-from dataclasses import dataclass, field
+from collections import Counter
 from typing import Any
 
 import lightning as L
 import torch
 from torch._dynamo.utils import counters
 
+from benchmarks.breakdown import seconds_by_kind
+from benchmarks.matmul import matmul_rate
 from lit_jit.train.monitor import peak_memory
 
+# A shared machine drifts, so its matmul rate is taken between the steps: this often, and for this share of their time.
+_PROBE_EVERY, _PROBE_SHARE = 2.0, 0.05
 
-@dataclass
+
 class Clock:
     """Steady steps come after the first two, and compile nothing."""
 
-    seconds: float
-    start: float = 0.0
-    ends: list[float] = field(default_factory=list)
-    steady: list[tuple[float, int]] = field(default_factory=list)  # seconds, and token slots with padding
-    frames: int = 0
+    def __init__(self, seconds: float, accelerator: str, precision: str, profile: bool = False) -> None:
+        self.seconds, self.accelerator, self.precision, self.profile = seconds, accelerator, precision, profile
+        self.steps = self.frames = self.slots = 0
+        self.began = self.since = self.start_up = self.unprobed = 0.0
+        self.steady: list[float] = []
+        self.rates: list[float] = []
+        self.kinds: Counter[str] = Counter()
+        self.profiler: Any = None
 
     def begin(self) -> None:
-        self.start = self.start or time.perf_counter()
+        self.began = self.began or time.perf_counter()
 
     def step(self, slots: int) -> bool:
-        """Whether enough has been timed."""
-        if torch.cuda.is_available():
+        """Call at a step's end with its token slots, padding included. Returns whether enough has been timed."""
+        if self.accelerator == "cuda":
             torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
-        if len(self.ends) > 2 and self.frames == counters["frames"]["total"]:
-            self.steady.append((self.ends[-1] - self.ends[-2], slots))
+        now, self.steps = time.perf_counter(), self.steps + 1
+        if self.steps <= 2:
+            self.start_up = now - self.began
+        if self.profiler:
+            self.profiler.stop()
+        if self.steps > 2 and self.frames == counters["frames"]["total"]:
+            self.steady.append(now - self.since)
+            self.slots, self.unprobed = self.slots + slots, self.unprobed + self.steady[-1]
+            self.kinds.update(seconds_by_kind(self.profiler) if self.profiler else {})
         self.frames = counters["frames"]["total"]
-        return len(self.steady) >= 2 and sum(seconds for seconds, _ in self.steady) >= self.seconds
+        done = bool(self.steady) and sum(self.steady) >= self.seconds
+        if self.steps == 2 or done or self.unprobed >= _PROBE_EVERY:
+            self.rates.append(matmul_rate(self.accelerator, self.precision, _PROBE_SHARE * (self.unprobed or 10)))
+            self.unprobed = 0.0
+        self.profiler = torch.profiler.profile() if self.profile and self.steps >= 2 and not done else None
+        if self.profiler:
+            self.profiler.start()
+        self.since = time.perf_counter()
+        return done
 
     def result(self, slots_per_example: float) -> dict[str, Any]:
         """A few steps hold more or fewer examples than the average, so the rate of slots is what is measured, and
         the whole epoch says how many slots an example takes."""
-        seconds, slots = map(sum, zip(*self.steady, strict=True))
+        seconds = sum(self.steady)
         return {
-            "examples_per_second": slots / seconds / slots_per_example,
-            "first_two_steps_seconds": self.ends[1] - self.start,
-            "peak_gb": peak_memory(torch.device("cuda" if torch.cuda.is_available() else "cpu")) / 1e9,
+            "examples_per_second": self.slots / seconds / slots_per_example,
+            "slots_per_example": slots_per_example,
+            "first_two_steps_seconds": self.start_up,
+            "peak_gb": peak_memory(torch.device(self.accelerator)) / 1e9,
             "steady_steps": len(self.steady),
-        }
+            "step_seconds": seconds / len(self.steady),
+            "gflops": statistics.mean(self.rates),
+        } | ({"shares": {kind: spent / seconds for kind, spent in self.kinds.items()}} if self.profile else {})
 
 
 class Timed(L.Callback):
-    def __init__(self, seconds: float) -> None:
-        self.clock = Clock(seconds)
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
 
     def on_train_batch_start(self, *args: Any) -> None:
         self.clock.begin()

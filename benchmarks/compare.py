@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.contenders import CONTENDERS, ON_REQUEST
 from benchmarks.process import environment, measure
-from benchmarks.workload import GFLOP_PER_EXAMPLE, Workload
+from benchmarks.workload import GFLOP_PER_EXAMPLE, MODEL, Workload
 from lit_jit.train.hardware import choose_accelerator, choose_precision
 
 _REPEATED = ("baseline", "lit_jit", "matmul")
@@ -31,13 +31,7 @@ def compare(work: Workload, names: list[str], repeats: int, timeout: float | Non
                 measure("benchmarks.contenders", *arguments, scratch=Path(scratch, name), timeout=timeout)
             )
             print(f"[{time.perf_counter() - start:4.0f} s] {name}: {runs[name][-1]}", flush=True)
-    rates = [run["gflops"] for run in runs.pop("matmul", []) if "gflops" in run]
-    results = {name: _summary(found) for name, found in runs.items()}
-    if rates and (cost := GFLOP_PER_EXAMPLE.get(Path(work.data).name)):
-        results["ceiling"] = {"examples_per_second": statistics.median(rates) / cost, "gflops": rates}
-    if base := results.get("baseline", {}).get("examples_per_second"):
-        for result in results.values():
-            result["times_baseline"] = result.get("examples_per_second", 0) / base or None
+    results = summarise(runs, GFLOP_PER_EXAMPLE.get(Path(work.data).name) if work.model == MODEL else None)
     workload = dataclasses.asdict(work) | {"data": Path(work.data).name}
     return {
         "environment": environment(),
@@ -45,6 +39,21 @@ def compare(work: Workload, names: list[str], repeats: int, timeout: float | Non
         "minutes": (time.perf_counter() - start) / 60,
         "results": results,
     }
+
+
+def summarise(runs: dict[str, list[dict[str, Any]]], gflop_per_example: float | None) -> dict[str, Any]:
+    rates = [run["gflops"] for found in runs.values() for run in found if "gflops" in run]
+    results = {name: _summary(found) for name, found in runs.items() if name != "matmul"}
+    if rates and gflop_per_example:
+        for result in (result for result in results.values() if "error" not in result):
+            # Each run against the matmul rate between its own steps, which takes out most of the machine's drift.
+            shares = [run["examples_per_second"] * gflop_per_example / run["gflops"] for run in result["runs"]]
+            result["share_of_ceiling"] = statistics.median(shares)
+        results["ceiling"] = {"examples_per_second": statistics.median(rates) / gflop_per_example, "gflops": rates}
+    if base := results.get("baseline", {}).get("examples_per_second"):
+        for result in results.values():
+            result["times_baseline"] = result.get("examples_per_second", 0) / base or None
+    return results
 
 
 def _summary(runs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -93,15 +102,15 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=[*CONTENDERS, *ON_REQUEST], default=list(CONTENDERS), metavar="NAME"
     )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--seconds", type=float, default=20, help="of steady steps for each run, and two steps at least"
-    )
+    parser.add_argument("--seconds", type=float, default=15, help="of steady steps for each run, in whole steps")
+    parser.add_argument("--profile", action="store_true", help="add the shares of a CPU step; this inflates memory")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="gets the endings .json and .png")
     arguments = parser.parse_args()
     accelerator = choose_accelerator("auto")
-    work = Workload(arguments.model, arguments.data, accelerator, choose_precision(accelerator), arguments.seconds)
+    precision = choose_precision(accelerator)
+    work = Workload(arguments.model, arguments.data, accelerator, precision, arguments.seconds, arguments.profile)
     report = compare(work, arguments.only, arguments.repeats)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     arguments.out.with_suffix(".json").write_text(json.dumps(report, indent=2))

@@ -7,7 +7,6 @@ here; neither library is run.
 import json
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +16,8 @@ import torch
 from torch.nn import functional as F
 
 import lit_jit
-from benchmarks.clock import Clock, Timed, bare_trainer
+from benchmarks.clock import Timed, bare_trainer
+from benchmarks.matmul import matmul_rate
 from benchmarks.workload import LR, Workload, padded
 
 Figures = dict[str, Any]
@@ -48,7 +48,7 @@ class Packed(Plain):
 
 
 def _fit(work: Workload, module: Plain, batches: list[dict[str, Any]], examples: int, *callbacks: Any) -> Figures:
-    timed = Timed(work.seconds)
+    timed = Timed(work.clock())
     trainer = bare_trainer(timed, *callbacks, accelerator=work.accelerator, precision=work.precision)
     trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
     return timed.clock.result(sum(batch["input_ids"].numel() for batch in batches) / examples)
@@ -91,7 +91,7 @@ def trl(work: Workload, compiled: bool = False, **settings: Any) -> Figures:
     import transformers
     from trl import SFTConfig, SFTTrainer
 
-    examples, model, clock = work.examples(), work.load_model(), Clock(work.seconds)
+    examples, model, clock = work.examples(), work.load_model(), work.clock()
     masks = [[int(label != -100) for label in labels] for _, labels in examples]
     table = datasets.Dataset.from_dict({"input_ids": [ids for ids, _ in examples], "completion_mask": masks})
     for layer in model.model.layers if compiled else ():
@@ -138,7 +138,7 @@ def ours(work: Workload, **settings: Any) -> Figures:
 
     recipe = squad if work.is_squad else partial(sft, prompt="{question}\n", completion="{answer}")
     settings |= {"accelerator": work.accelerator, "precision": work.precision, "val_fraction": 0.0, "epochs": 1000}
-    config, timed = recipe(model=work.model, data=work.data, **settings), Timed(work.seconds)
+    config, timed = recipe(model=work.model, data=work.data, **settings), Timed(work.clock())
     config.trainer.callbacks = [timed, config.trainer.callbacks[0]]
     config.trainer.enable_checkpointing = config.trainer.enable_progress_bar = False
     tune_process()
@@ -153,15 +153,7 @@ def ours(work: Workload, **settings: Any) -> Figures:
 
 
 def matmul(work: Workload) -> Figures:
-    """The mean rate over some seconds, as a run would meet it."""
-    dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(work.precision, torch.float32)
-    a, b, out = torch.randn(3, 2048, 2048, dtype=dtype, device=work.accelerator)
-    float(torch.mm(a, b, out=out)[0, 0])
-    start, count = time.perf_counter(), 0
-    while time.perf_counter() - start < min(work.seconds, 4) or not count:
-        float(torch.mm(a, b, out=out)[0, 0])
-        count += 1
-    return {"gflops": count * 2 * 2048**3 / (time.perf_counter() - start) / 1e9}
+    return {"gflops": matmul_rate(work.accelerator, work.precision, min(work.seconds, 4))}
 
 
 _TRL_PACKED = {"packing": True, "max_length": 1024, "per_device_train_batch_size": 1}
@@ -169,19 +161,20 @@ _TRL_GROUPED = {"train_sampling_strategy": "group_by_length", "per_device_train_
 CONTENDERS: dict[str, Callable[[Workload], Figures]] = {
     "baseline": baseline,
     "lit_jit": ours,
-    "matmul": matmul,
     "torchtune-method": torchtune_method,
     "baseline+JitTransform": partial(baseline, compiler="callback"),
     "nemo-method": partial(baseline, compiler="whole"),
-    "trl-packed": partial(trl, **_TRL_PACKED),
+    "trl-single": partial(trl, per_device_train_batch_size=1),
     "trl-packed-compiled": partial(trl, compiled=True, **_TRL_PACKED),
-    "trl-grouped": partial(trl, **_TRL_GROUPED),
     "lit_jit-eager": partial(ours, jit="off"),
     "lit_jit-thunder": partial(ours, jit="thunder"),
     "lit_jit-packed": partial(ours, packing="packed"),
     "lit_jit-padded": partial(ours, packing="padded"),
 }
 ON_REQUEST: dict[str, Callable[[Workload], Figures]] = {
+    "matmul": matmul,
+    "trl-packed": partial(trl, **_TRL_PACKED),
+    "trl-grouped": partial(trl, **_TRL_GROUPED),
     "lit_jit-onnxruntime": partial(ours, jit="onnxruntime"),
     "lit_jit-sdpa": partial(ours, attention="sdpa"),
     "lit_jit-checkpointing": partial(ours, activation_checkpointing=True),

@@ -10,14 +10,19 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+_COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
+
+def cold_environment(scratch: Path) -> dict[str, str]:
+    """Every cache but the model's lives under `scratch`, so a new one means a cold start."""
+    scratch.mkdir(parents=True, exist_ok=True)
+    own = {key: value for key, value in os.environ.items() if key not in _COMPILER_CACHES}
+    return own | {"TMPDIR": str(scratch), "HF_DATASETS_CACHE": str(scratch / "datasets")}
+
 
 def measure(module: str, *arguments: str, scratch: Path, timeout: float | None = None) -> dict[str, Any]:
-    """The JSON on the module's last line. Every cache lives under `scratch`, so a new one means a cold start."""
-    scratch.mkdir(parents=True, exist_ok=True)
-    env = {
-        key: value for key, value in os.environ.items() if key not in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    }
-    env |= {"TMPDIR": str(scratch), "HF_DATASETS_CACHE": str(scratch / "datasets")}
+    """The JSON on the module's last line."""
+    env = cold_environment(scratch)
     try:
         done = subprocess.run(
             [sys.executable, "-m", module, *arguments], env=env, capture_output=True, text=True, timeout=timeout
@@ -34,9 +39,8 @@ def environment() -> dict[str, Any]:
 
     cpu = platform.processor()
     with suppress(OSError, StopIteration):
-        cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line).split(": ")[
-            1
-        ]
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next(line.partition(": ")[2] for line in lines if "model name" in line)
     found = {"cpu": cpu, "simd": torch.backends.cpu.get_cpu_capability(), "threads": torch.get_num_threads()}
     found |= {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from benchmarks.clock import Clock
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 LR = 1e-4
 SQUAD_PROMPT = "### Instruction:\n{context}\n\n### Input:\n{question}\n\n### Response:\n"
 GFLOP_PER_EXAMPLE = {"xquad.en.json": 41, "gsm8k.test.jsonl": 148}  # for SmolLM2-135M
@@ -22,10 +25,14 @@ class Workload:
     accelerator: str
     precision: str
     seconds: float  # of steady steps to time
+    profile: bool = False
 
     @property
     def is_squad(self) -> bool:
         return self.data.endswith(".json")
+
+    def clock(self) -> Clock:
+        return Clock(self.seconds, self.accelerator, self.precision, self.profile)
 
     def load_model(self) -> Any:
         from transformers import AutoModelForCausalLM

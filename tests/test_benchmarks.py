@@ -1,0 +1,57 @@
+"""The benchmark's bookkeeping. No test here depends on how fast anything runs."""
+
+import math
+
+import pytest
+
+from benchmarks import clock, contenders
+from benchmarks.compare import summarise
+from benchmarks.generated import write_model, write_squad
+from benchmarks.workload import Workload
+
+
+def test_clock_leaves_out_warm_up_compiling_and_its_own_probes(monkeypatch):
+    now = [100.0]
+
+    def probe(*args):
+        now[0] += 1000
+        return 7.0
+
+    monkeypatch.setattr(clock, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
+    monkeypatch.setattr(clock, "matmul_rate", probe)
+    monkeypatch.setattr(clock, "counters", {"frames": (frames := {"total": 0})})
+    timer, answers = clock.Clock(8, "cpu", "32-true"), []
+    for seconds, compiles in [(30, 1), (20, 0), (3, 0), (50, 1), (5, 0)]:
+        timer.begin()
+        now[0] += seconds
+        frames["total"] += compiles
+        answers.append(timer.step(slots=40))
+    result = timer.result(slots_per_example=5)
+    assert answers == [False] * 4 + [True]
+    assert (result["first_two_steps_seconds"], result["examples_per_second"], result["gflops"]) == (50, 2, 7)
+
+
+def test_summary_has_medians_ratios_and_failures():
+    def run(rate, gflops, start):
+        return {"examples_per_second": rate, "gflops": gflops, "first_two_steps_seconds": start, "peak_gb": rate}
+
+    ours = [run(4, 100, 30), run(8, 200, 10), run(3, 100, 12)]
+    results = summarise({"baseline": [run(0.5, 100, 9)], "lit_jit": ours, "trl": [{"error": "no"}]}, 20)
+    expected = {"times_baseline": 8, "share_of_ceiling": 0.8, "cold_seconds": 30, "warm_seconds": 11, "peak_gb": 8}
+    assert {key: results["lit_jit"][key] for key in expected} == expected
+    assert results["ceiling"]["examples_per_second"] == 5 and results["trl"]["times_baseline"] is None
+
+
+def test_contenders_count_the_same_examples(tmp_path, monkeypatch):
+    monkeypatch.setattr(clock, "matmul_rate", lambda *args: 1.0)
+    write_model(tmp_path / "model", "tiny")
+    write_squad(tmp_path / "data.json", 40)
+    work = Workload(str(tmp_path / "model"), str(tmp_path / "data.json"), "cpu", "32-true", 0, profile=True)
+    lengths = [len(ids) for ids, _ in work.examples()]
+    baseline, shared = contenders.baseline(work), contenders.ours(work, jit="off")
+    padded = contenders.ours(work, jit="off", packing="padded", micro_batch_size=1)
+    assert baseline["slots_per_example"] == sum(max(lengths[at : at + 8]) for at in range(0, 40, 8)) / 5
+    assert padded["slots_per_example"] == pytest.approx(sum(math.ceil(n / 16) * 16 for n in lengths) / 40)
+    assert shared["slots_per_example"] < padded["slots_per_example"] / 2
+    for result in (baseline, shared):
+        assert len(result["shares"]) == 3 and 0 < sum(result["shares"].values()) < 1
