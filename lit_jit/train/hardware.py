@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch._functorch.config
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from lit_jit.train.errors import RunError
@@ -57,8 +58,16 @@ def tune_process() -> None:
     """Process-wide settings, for a process that is ours: a recipe's, never a library caller's."""
     if torch.cuda.is_available():
         torch.set_float32_matmul_precision("high")  # TF32
-    elif sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        return
+    _recompute_pointwise()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # glibc hands large blocks back to the kernel, so each step would fault all its activations in again.
         trim_threshold, most_mappings = -1, -4
         libc.mallopt(most_mappings, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def _recompute_pointwise() -> None:
+    """Any budget under 1 lets a compiled backward redo norms and activations, and one this high leaves matmuls and
+    attention saved. On a CPU that keeps less at the same speed. torch has no public name for it."""
+    torch._functorch.config.activation_memory_budget = 0.99
