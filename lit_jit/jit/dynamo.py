@@ -59,11 +59,19 @@ def compile_entry(backend: Callable[..., Any], options: dict[str, Any]) -> Calla
     return torch.compile(entry, backend=backend, **options)
 
 
-def expect_to_vary(size: int, inputs: Any) -> None:
+@contextmanager
+def varying(size: int, inputs: Any) -> Iterator[None]:
     """Ask for one graph that serves every value of the inputs' dimensions that now have this size."""
-    for tensor in tree_leaves(inputs):
-        if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested:
-            torch._dynamo.maybe_mark_dynamic(tensor, [dim for dim, found in enumerate(tensor.shape) if found == size])
+    # Tensors that carry attributes may carry the user's own marks.
+    tensors = [t for t in tree_leaves(inputs) if type(t) is torch.Tensor and not t.is_nested and not vars(t)]
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, [dim for dim, found in enumerate(tensor.shape) if found == size])
+    try:
+        yield
+    finally:  # a mark would outlast this call, and overrule a later compile's `dynamic=False`
+        for tensor in tensors:
+            for name in [name for name in vars(tensor) if "dynamo" in name]:
+                delattr(tensor, name)
 
 
 def stands_aside() -> bool:

@@ -54,11 +54,14 @@ class Group:
         if self.eager:
             self.report.eager_calls += 1
             return forward(module, *args, **kwargs)
-        if self.varying_length and self._backend.dynamo_options.get("dynamic") is None:
-            dynamo.expect_to_vary(self.varying_length, (args, kwargs))
+        length = self.varying_length if self._backend.generalises else None
         runs = self._graph_runs
         try:
-            with self._cache.active() if self._cache else nullcontext(), dynamo.watch(_LIMIT) as events:
+            with (
+                self._cache.active() if self._cache else nullcontext(),
+                dynamo.varying(length, (args, kwargs)) if length else nullcontext(),
+                dynamo.watch(_LIMIT) as events,
+            ):
                 output = self._entry(forward, module, args, kwargs)
         except dynamo.TracingError as error:
             # As with fullgraph=True. Starting again is only safe while nothing has run.

@@ -7,6 +7,8 @@ from torch import Tensor
 
 # Collators round the longest row up to a multiple of 8 or 16. More padding than that on every row is a fixed length.
 _ROUNDING = 16
+# A fixed length is usually a multiple of this, and truncation fills several rows. A miss only costs the second compile.
+_ROUND = 64
 
 
 def varying_length(batch: Any) -> int | None:
@@ -15,4 +17,6 @@ def varying_length(batch: Any) -> int | None:
     if not isinstance(mask, Tensor) or mask.dim() != 2 or not mask.numel():
         return None
     lengths, width = mask.count_nonzero(1).tolist(), mask.shape[1]
+    if width % _ROUND == 0 or lengths.count(width) > 1:
+        return None
     return width if min(lengths) < width < max(lengths) + _ROUNDING else None

@@ -17,7 +17,9 @@ def mask(width, *lengths):
         (mask(40, 40, 3).flip(1).bool(), 40),
         (mask(48, 33, 3), 48),
         (mask(48, 32, 3), None),
-        (mask(40, 40, 40), None),
+        (mask(40, 40, 40, 3), None),
+        (mask(128, 128, 3), None),
+        (mask(40, 40), None),
         (mask(40, 40, 3)[:, None], None),
         (torch.ones(0, 4), None),
         ([[1, 0]], None),
@@ -38,6 +40,7 @@ def fit(kind, widths, slack, *callbacks):
     module = Masked(ZOO[kind][0](0.0).model)
     batches = [{"input_ids": torch.randint(50, (3, n)), "attention_mask": mask(n, n - slack, 4, 5)} for n in widths]
     trainer(callbacks=list(callbacks)).fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
+    assert not any("_dynamo_weak_dynamic_indices" in vars(t) for batch in batches for t in batch.values())
     return module
 
 
@@ -55,3 +58,9 @@ def test_padded_batches_compile_once(kind, widths, slack, options, graphs):
     transform = cheap(on_error="raise", **options)
     assert_same_state(fit(kind, widths, slack, transform), fit(kind, widths, slack))
     assert (transform.report.graphs, transform.report.fallbacks) == (graphs, 0)
+
+
+def test_the_users_tensors_keep_no_mark():
+    transform = cheap("", on_error="raise")
+    fit("bert", (23, 29), 0, transform)
+    assert transform.report.graphs > 0 and transform.report.recompiles == 0

@@ -29,6 +29,7 @@ class Backend(ABC):
 
     name: str
     dynamo_options: dict[str, Any]  # for torch.compile, such as `dynamic`
+    generalises = False  # whether it is known to take a size that varies, and the user has left that to Dynamo
 
     def __init__(self, config: JitConfig, sink: Sink) -> None:
         self.config, self.sink = config, sink

@@ -20,6 +20,7 @@ class TorchBackend(Backend):
         self._compiler = _compiler(config.torch_kwargs)
         self.name = self._compiler.compiler_name
         self.dynamo_options = {k: v for k, v in config.torch_kwargs.items() if k not in ("backend", "mode", "options")}
+        self.generalises = self.name in ("inductor", "aot_eager") and self.dynamo_options.get("dynamic") is None
 
     @classmethod
     def check(cls, config: JitConfig) -> None:
