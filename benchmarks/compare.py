@@ -17,19 +17,22 @@ from lit_jit.train.hardware import choose_accelerator, choose_precision
 _REPEATED = ("baseline", "lit_jit", "matmul")
 
 
-def compare(work: Workload, names: list[str], repeats: int, timeout: float | None = None) -> dict[str, Any]:
-    """A contender's first run is cold, and its later ones find the compiler's cache warm."""
+def compare(work: Workload, names: list[str], repeats: int, deadline: float | None = None) -> dict[str, Any]:
+    """A contender's first run is cold, and its later ones find the compiler's cache warm.
+
+    With a `deadline`, by `time.perf_counter`, each run may take its equal part of the time that is left.
+    """
     once = [name for name in names if name not in _REPEATED]
     share = -(-len(once) // repeats)
     turns = [[name for name in names if name in _REPEATED] + once[i * share : (i + 1) * share] for i in range(repeats)]
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
-        for name in (name for turn in turns for name in turn):
-            arguments = (name, json.dumps(dataclasses.asdict(work)))
-            runs[name].append(
-                measure("benchmarks.contenders", *arguments, scratch=Path(scratch, name), timeout=timeout)
-            )
+        order = [name for turn in turns for name in turn]
+        for done, name in enumerate(order):
+            timeout = max(deadline - time.perf_counter(), 1) / (len(order) - done) if deadline else None
+            arguments = ("benchmarks.contenders", name, json.dumps(dataclasses.asdict(work)))
+            runs[name].append(measure(*arguments, scratch=Path(scratch, name), timeout=timeout))
             print(f"[{time.perf_counter() - start:4.0f} s] {name}: {runs[name][-1]}", flush=True)
     results = summarise(runs, GFLOP_PER_EXAMPLE.get(Path(work.data).name) if work.model == MODEL else None)
     workload = dataclasses.asdict(work) | {"data": Path(work.data).name}
@@ -106,11 +109,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=15, help="of steady steps for each run, in whole steps")
     parser.add_argument("--profile", action="store_true", help="add the shares of a CPU step; this inflates memory")
+    parser.add_argument("--tune-peers", action="store_true", help="give them the recipes' allocator and TF32 settings")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="gets the endings .json and .png")
     arguments = parser.parse_args()
     accelerator = choose_accelerator("auto")
-    precision = choose_precision(accelerator)
-    work = Workload(arguments.model, arguments.data, accelerator, precision, arguments.seconds, arguments.profile)
+    timing = (arguments.seconds, arguments.profile, arguments.tune_peers)
+    work = Workload(arguments.model, arguments.data, accelerator, choose_precision(accelerator), *timing)
     report = compare(work, arguments.only, arguments.repeats)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     arguments.out.with_suffix(".json").write_text(json.dumps(report, indent=2))

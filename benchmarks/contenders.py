@@ -19,9 +19,12 @@ import lit_jit
 from benchmarks.clock import Timed, bare_trainer
 from benchmarks.matmul import matmul_rate
 from benchmarks.workload import LR, Workload, padded
+from lit_jit.train import hardware
 
 Figures = dict[str, Any]
-ROW, ROWS = 512, 4
+ROW = 512
+# A small model on a GPU waits for kernel launches, so there the peers get about as many tokens a step as lit_jit.
+EXAMPLES, ROWS = {"cpu": 8, "cuda": 16}, {"cpu": 4, "cuda": 8}
 
 
 class Plain(L.LightningModule):
@@ -43,8 +46,7 @@ class Packed(Plain):
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         # transformers finds the example boundaries from the positions.
         hidden = self.model.model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)[0]
-        labels = batch["labels"][:, 1:]
-        return F.cross_entropy(self.model.lm_head(hidden[:, :-1][labels != -100]).float(), labels[labels != -100])
+        return F.cross_entropy(self.model.lm_head(hidden.flatten(0, 1)[batch["sources"]]).float(), batch["targets"])
 
 
 def _fit(work: Workload, module: Plain, batches: list[dict[str, Any]], examples: int, *callbacks: Any) -> Figures:
@@ -55,15 +57,25 @@ def _fit(work: Workload, module: Plain, batches: list[dict[str, Any]], examples:
 
 
 def baseline(work: Workload, compiler: str | None = None) -> Figures:
-    """Random batches of 8, padded to the longest, with the model's own loss."""
+    """Random batches, padded to the longest, with the model's own loss."""
     examples, module, batches = work.examples(), Plain(work.load_model()), []
-    for at in range(0, len(examples), 8):
-        ids, labels = map(list, zip(*examples[at : at + 8], strict=True))
+    size = EXAMPLES[work.accelerator]
+    for at in range(0, len(examples), size):
+        ids, labels = map(list, zip(*examples[at : at + size], strict=True))
         mask = padded([[1] * len(row) for row in ids], 0)
         batches.append({"input_ids": padded(ids, 0), "attention_mask": mask, "labels": padded(labels, -100)})
+    _typical_third(batches)
     if compiler == "whole":
         module.model.compile()
     return _fit(work, module, batches, len(examples), *([lit_jit.JitTransform()] if compiler == "callback" else []))
+
+
+def _typical_third(batches: list[dict[str, torch.Tensor]]) -> None:
+    """On a CPU the third step may be the only one timed, and a slot costs more in a wider batch."""
+    widths = [batch["input_ids"].shape[1] for batch in batches]
+    typical = sum(width**2 for width in widths) / sum(widths)  # the width that the average slot meets
+    if later := range(2, len(batches) - 1):
+        batches.insert(2, batches.pop(min(later, key=lambda index: abs(widths[index] - typical))))
 
 
 def torchtune_method(work: Workload) -> Figures:
@@ -78,7 +90,11 @@ def torchtune_method(work: Workload) -> Figures:
         "position_ids": padded([[at for ids, _ in row for at in range(len(ids))] for row in rows], 0, ROW),
         "labels": padded([[label for _, labels in row for label in labels] for row in rows], -100, ROW),
     }
-    batches = [{name: tensor[at : at + ROWS] for name, tensor in columns.items()} for at in range(0, len(rows), ROWS)]
+    size = ROWS[work.accelerator]
+    batches = [{name: tensor[at : at + size] for name, tensor in columns.items()} for at in range(0, len(rows), size)]
+    for batch in batches:  # here, so that a step does not wait for a GPU to find them
+        following = batch.pop("labels").flatten()[1:]
+        batch["sources"], batch["targets"] = (following != -100).nonzero()[:, 0], following[following != -100]
     module = Packed(work.load_model())
     for layer in module.model.model.layers:
         layer.compile()
@@ -132,7 +148,6 @@ def ours(work: Workload, **settings: Any) -> Figures:
     """The recipe's own config, with validation and checkpoints taken out."""
     import fiddle as fdl
 
-    from lit_jit.train.hardware import tune_process
     from recipes.sft import sft
     from recipes.squad import squad
 
@@ -141,7 +156,7 @@ def ours(work: Workload, **settings: Any) -> Figures:
     config, timed = recipe(model=work.model, data=work.data, **settings), Timed(work.clock())
     config.trainer.callbacks = [timed, config.trainer.callbacks[0]]
     config.trainer.enable_checkpointing = config.trainer.enable_progress_bar = False
-    tune_process()
+    hardware.tune_process()
     parts = fdl.build(dict(fdl.ordered_arguments(config)))
     with tempfile.TemporaryDirectory() as folder:
         lit_jit.finetune(**parts | {"log": folder})
@@ -183,5 +198,8 @@ ON_REQUEST: dict[str, Callable[[Workload], Figures]] = {
 }
 
 if __name__ == "__main__":
-    figures = (CONTENDERS | ON_REQUEST)[sys.argv[1]](Workload(**json.loads(sys.argv[2])))
+    workload = Workload(**json.loads(sys.argv[2]))
+    if workload.tune_peers:
+        hardware.tune_process()
+    figures = (CONTENDERS | ON_REQUEST)[sys.argv[1]](workload)
     print("\n" + json.dumps(figures))

@@ -18,10 +18,14 @@ _NEEDED = (
     "datasets",
     "fiddle",
     "peft",
+    "thunder",
     "matplotlib",
+    "psutil",
     "pytest",
 )
-_TEST_SECONDS, _CONTENDER_SECONDS = 190, 90  # with three contenders, under 8 minutes whatever hangs
+# Whatever hangs, the contenders share what is left of the limit.
+_LIMIT_SECONDS, _TEST_SECONDS = 460, 220
+_CONTENDERS = ["baseline", "torchtune-method", "lit_jit"]
 
 
 def main() -> None:
@@ -29,8 +33,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.json"))
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at a tiny size")
     arguments = parser.parse_args()
-    if missing := [name for name in _NEEDED if find_spec(name) is None]:
-        raise SystemExit(f"{sys.executable} lacks {', '.join(missing)}. Run: {sys.executable} -m pip install '.[dev]'")
+    start, needed = time.perf_counter(), _NEEDED if arguments.rehearse else (*_NEEDED, "triton")
+    if missing := [name for name in needed if find_spec(name) is None]:
+        raise SystemExit(
+            f"{sys.executable} lacks {', '.join(missing)}. Run: {sys.executable} -m pip install '.[dev]'. "
+            "triton comes with a CUDA build of torch. To try the check on a CPU: make gpu-check ARGS=--rehearse"
+        )
     os.environ["HF_HUB_OFFLINE"] = "1"
     import torch
 
@@ -43,13 +51,14 @@ def main() -> None:
         raise SystemExit(
             f"torch {torch.__version__} sees no GPU. To try the check itself: make gpu-check ARGS=--rehearse"
         )
-    accelerator, start = "cpu" if arguments.rehearse else "cuda", time.perf_counter()
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/test_devices.py", "-k", accelerator]
+    accelerator = "cpu" if arguments.rehearse else "cuda"
+    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "tests/test_devices.py", "-k", accelerator]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_TEST_SECONDS)
-        tests = {"passed": done.returncode == 0, "output": done.stdout[-6000:]}
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=_TEST_SECONDS)
+        tests = {"passed": done.returncode == 0, "output": done.stdout[-9000:].decode(errors="replace")}
     except subprocess.TimeoutExpired as late:
-        tests = {"passed": False, "output": f"stopped after {_TEST_SECONDS} s: {late.stdout!r}"}
+        so_far = (late.stdout or b"").decode(errors="replace")
+        tests = {"passed": False, "output": f"{so_far}\nstopped after {_TEST_SECONDS} s"}
     with tempfile.TemporaryDirectory() as scratch:
         model, data = Path(scratch, "model"), Path(scratch, "generated.json")
         write_model(model, "tiny" if arguments.rehearse else "135m")
@@ -57,7 +66,7 @@ def main() -> None:
         work = Workload(
             str(model), str(data), accelerator, choose_precision(accelerator), 1 if arguments.rehearse else 8
         )
-        report = compare(work, ["baseline", "torchtune-method", "lit_jit"], 1, _CONTENDER_SECONDS)
+        report = compare(work, _CONTENDERS, 1, deadline=start + _LIMIT_SECONDS)
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     arguments.out.write_text(
         json.dumps(report | {"tests": tests, "minutes": (time.perf_counter() - start) / 60}, indent=2)

@@ -26,6 +26,7 @@ class Workload:
     precision: str
     seconds: float  # of steady steps to time
     profile: bool = False
+    tune_peers: bool = False  # give every contender the allocator and TF32 settings of the recipes
 
     @property
     def is_squad(self) -> bool:

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 
 from benchmarks import clock, contenders
 from benchmarks.compare import summarise
@@ -55,3 +56,15 @@ def test_contenders_count_the_same_examples(tmp_path, monkeypatch):
     assert shared["slots_per_example"] < padded["slots_per_example"] / 2
     for result in (baseline, shared):
         assert len(result["shares"]) == 3 and 0 < sum(result["shares"].values()) < 1
+
+
+def test_the_packed_peer_has_the_loss_of_the_separate_examples(tmp_path, monkeypatch):
+    write_model(tmp_path / "model", "tiny")
+    write_squad(tmp_path / "data.json", 5)
+    work = Workload(str(tmp_path / "model"), str(tmp_path / "data.json"), "cpu", "32-true", 0)
+    monkeypatch.setattr(contenders, "_fit", lambda work, module, batches, examples: (module, *batches))
+    module, batch = contenders.torchtune_method(work)
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        # Every answer has four tokens, so the mean over examples is the mean over tokens.
+        alone = [module.model(torch.tensor([x]), labels=torch.tensor([y])).loss for x, y in work.examples()]
+        torch.testing.assert_close(module.training_step(batch), sum(alone) / 5, atol=0, rtol=1e-5)
