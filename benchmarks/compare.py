@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.chart import chart
 from benchmarks.contenders import CONTENDERS, ON_REQUEST
 from benchmarks.process import environment, measure
 from benchmarks.workload import GFLOP_PER_EXAMPLE, MODEL, Workload
@@ -47,15 +48,21 @@ def compare(work: Workload, names: list[str], repeats: int, deadline: float | No
 def summarise(runs: dict[str, list[dict[str, Any]]], gflop_per_example: float | None) -> dict[str, Any]:
     rates = [run["gflops"] for found in runs.values() for run in found if "gflops" in run]
     results = {name: _summary(found) for name, found in runs.items() if name != "matmul"}
+    # Each run against the matmul rate between its own steps, which takes out much of the machine's drift.
+    per_gflop = {
+        name: statistics.median(run["examples_per_second"] / run["gflops"] for run in result["runs"])
+        for name, result in results.items()
+        if "error" not in result
+    }
     if rates and gflop_per_example:
-        for result in (result for result in results.values() if "error" not in result):
-            # Each run against the matmul rate between its own steps, which takes out most of the machine's drift.
-            shares = [run["examples_per_second"] * gflop_per_example / run["gflops"] for run in result["runs"]]
-            result["share_of_ceiling"] = statistics.median(shares)
+        for name, examples in per_gflop.items():
+            results[name]["share_of_ceiling"] = examples * gflop_per_example
         results["ceiling"] = {"examples_per_second": statistics.median(rates) / gflop_per_example, "gflops": rates}
+        per_gflop["ceiling"] = 1 / gflop_per_example
     if base := results.get("baseline", {}).get("examples_per_second"):
-        for result in results.values():
+        for name, result in results.items():
             result["times_baseline"] = result.get("examples_per_second", 0) / base or None
+            result["times_baseline_at_equal_matmul_rate"] = per_gflop.get(name, 0) / per_gflop["baseline"] or None
     return results
 
 
@@ -74,29 +81,6 @@ def _summary(runs: list[dict[str, Any]]) -> dict[str, Any]:
         "peak_gb": max(run["peak_gb"] for run in runs),
         "runs": runs,
     }
-
-
-def chart(report: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    rows = sorted((r["examples_per_second"], name) for name, r in report["results"].items() if "error" not in r)
-    figure = Figure(figsize=(8, 0.3 * len(rows) + 1.3), layout="constrained")
-    work, machine = report["workload"], report["environment"]
-    hardware = machine["gpu"] or f"{machine['threads']} threads of {machine['cpu']}"
-    axes = figure.add_subplot(xlabel="examples per second (label: times the baseline)")
-    figure.suptitle(f"{Path(work['model']).name} on {work['data']}, {work['precision']}, {hardware}", fontsize=10)
-    colours = [
-        {"lit_jit": "#1f6fb2", "ceiling": "#dddddd"}.get(n, "#8fb8dc" if "jit" in n.lower() else "#999999")
-        for _, n in rows
-    ]
-    bars = axes.barh(
-        [name.replace("-method", "'s method (re-created)") for _, name in rows], [r for r, _ in rows], color=colours
-    )
-    axes.bar_label(
-        bars, [f" {ratio:.1f}x" if (ratio := report["results"][n].get("times_baseline")) else "" for _, n in rows]
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=100)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks import clock, contenders
+from benchmarks.chart import chart
 from benchmarks.compare import summarise
 from benchmarks.generated import write_model, write_squad
 from benchmarks.workload import Workload
@@ -32,15 +33,31 @@ def test_clock_leaves_out_warm_up_compiling_and_its_own_probes(monkeypatch):
     assert (result["first_two_steps_seconds"], result["examples_per_second"], result["gflops"]) == (50, 2, 7)
 
 
-def test_summary_has_medians_ratios_and_failures():
-    def run(rate, gflops, start):
-        return {"examples_per_second": rate, "gflops": gflops, "first_two_steps_seconds": start, "peak_gb": rate}
+def run(rate, gflops, start=1):
+    return {"examples_per_second": rate, "gflops": gflops, "first_two_steps_seconds": start, "peak_gb": rate}
 
+
+def test_summary_has_medians_ratios_and_failures():
     ours = [run(4, 100, 30), run(8, 200, 10), run(3, 100, 12)]
     results = summarise({"baseline": [run(0.5, 100, 9)], "lit_jit": ours, "trl": [{"error": "no"}]}, 20)
     expected = {"times_baseline": 8, "share_of_ceiling": 0.8, "cold_seconds": 30, "warm_seconds": 11, "peak_gb": 8}
-    assert {key: results["lit_jit"][key] for key in expected} == expected
+    assert {key: results["lit_jit"][key] for key in expected} == pytest.approx(expected)
     assert results["ceiling"]["examples_per_second"] == 5 and results["trl"]["times_baseline"] is None
+
+
+def test_a_faster_machine_is_not_credited_to_the_contender():
+    results = summarise({"baseline": [run(0.5, 100)], "lit_jit": [run(8, 200)]}, 20)
+    assert results["lit_jit"]["times_baseline"] == 16
+    assert results["lit_jit"]["times_baseline_at_equal_matmul_rate"] == pytest.approx(8)
+    assert results["ceiling"]["times_baseline_at_equal_matmul_rate"] == pytest.approx(10)
+
+
+@pytest.mark.parametrize("names", [["baseline", "lit_jit"], ["lit_jit"], ["matmul"], []])
+def test_any_subset_has_a_chart_beside_a_failed_contender(names, tmp_path):
+    results = summarise({name: [run(1, 100)] for name in names} | {"trl": [{"error": "no"}]}, 20)
+    workload = {"model": "a/b", "data": "c.json", "precision": "32-true"}
+    chart({"results": results, "workload": workload, "environment": {"gpu": "G"}}, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_contenders_count_the_same_examples(tmp_path, monkeypatch):
