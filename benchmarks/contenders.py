@@ -179,7 +179,7 @@ CONTENDERS: dict[str, Callable[[Workload], Figures]] = {
     "torchtune-method": torchtune_method,
     "baseline+JitTransform": partial(baseline, compiler="callback"),
     "nemo-method": partial(baseline, compiler="whole"),
-    "trl-single": partial(trl, per_device_train_batch_size=1),
+    "trl-packed": partial(trl, **_TRL_PACKED),
     "trl-packed-compiled": partial(trl, compiled=True, **_TRL_PACKED),
     "lit_jit-eager": partial(ours, jit="off"),
     "lit_jit-thunder": partial(ours, jit="thunder"),
@@ -188,7 +188,7 @@ CONTENDERS: dict[str, Callable[[Workload], Figures]] = {
 }
 ON_REQUEST: dict[str, Callable[[Workload], Figures]] = {
     "matmul": matmul,
-    "trl-packed": partial(trl, **_TRL_PACKED),
+    "trl-single": partial(trl, per_device_train_batch_size=1),
     "trl-grouped": partial(trl, **_TRL_GROUPED),
     "lit_jit-onnxruntime": partial(ours, jit="onnxruntime"),
     "lit_jit-sdpa": partial(ours, attention="sdpa"),
