@@ -5,25 +5,37 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lit_jit import optim
+    from lit_jit.data.errors import DataError
     from lit_jit.data.hf_datamodule import HFDatasetDataModule
     from lit_jit.data.sample import sample_path
     from lit_jit.data.sft_datamodule import SFTDataModule, SquadDataModule
+    from lit_jit.errors import LitJitError
     from lit_jit.jit.callback import JitTransform
     from lit_jit.jit.config import JitConfig
+    from lit_jit.jit.errors import CompileError
+    from lit_jit.jit.report import JitReport
     from lit_jit.lm.causal_lm import CausalLM
+    from lit_jit.lm.errors import ModelError
     from lit_jit.lm.lora import LoRA
     from lit_jit.train.checkpoints import Checkpoints
     from lit_jit.train.cli import run_recipe
+    from lit_jit.train.errors import RunError
     from lit_jit.train.finetune import finetune
     from lit_jit.train.recipe import finetune_config
 
 __all__ = [
     "CausalLM",
     "Checkpoints",
+    "CompileError",
+    "DataError",
     "HFDatasetDataModule",
     "JitConfig",
+    "JitReport",
     "JitTransform",
+    "LitJitError",
     "LoRA",
+    "ModelError",
+    "RunError",
     "SFTDataModule",
     "SquadDataModule",
     "finetune",
@@ -37,10 +49,16 @@ __all__ = [
 _HOMES = {
     "CausalLM": "lm.causal_lm",
     "Checkpoints": "train.checkpoints",
+    "CompileError": "jit.errors",
+    "DataError": "data.errors",
     "HFDatasetDataModule": "data.hf_datamodule",
     "JitConfig": "jit.config",
+    "JitReport": "jit.report",
     "JitTransform": "jit.callback",
+    "LitJitError": "errors",
     "LoRA": "lm.lora",
+    "ModelError": "lm.errors",
+    "RunError": "train.errors",
     "SFTDataModule": "data.sft_datamodule",
     "SquadDataModule": "data.sft_datamodule",
     "finetune": "train.finetune",

@@ -28,7 +28,7 @@ def imported(path):
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_go_one_way(part):
     files = [*ROOT.glob(f"lit_jit/{part}/**/*.py"), *ROOT.glob(f"lit_jit/{part}.py")]
-    assert files and {name for path in files for name in imported(path)} <= MAY_IMPORT[part] | {part}
+    assert files and {name for path in files for name in imported(path)} <= MAY_IMPORT[part] | {part, "errors"}
 
 
 def test_recipes_use_public_names_only():
@@ -69,3 +69,10 @@ def test_wheel_holds_everything_and_no_top_level_recipes(tmp_path):
     assert {name.split("/")[0].split("-")[0] for name in names} == {"lit_jit"} and any(
         "LICENSE" in name for name in names
     )
+
+
+def test_errors_share_one_base_and_keep_their_built_in_one():
+    kinds = {"CompileError": RuntimeError, "DataError": ValueError, "ModelError": ValueError, "RunError": ValueError}
+    for name, built_in in kinds.items():
+        assert issubclass(getattr(lit_jit, name), lit_jit.LitJitError)
+        assert issubclass(getattr(lit_jit, name), built_in)

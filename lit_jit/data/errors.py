@@ -1,10 +1,12 @@
 """What the data path raises, and the limits past which it refuses."""
 
+from lit_jit.errors import LitJitError
+
 MAX_EXAMPLE_CHARS = 5_000_000
 MAX_NESTING = 64
 
 
-class DataError(ValueError):
+class DataError(LitJitError, ValueError):
     """The data or its settings are wrong, or could be read in more than one way."""
 
 

@@ -1,15 +1,17 @@
 """What the callback raises."""
 
+from lit_jit.errors import LitJitError
 
-class JitConfigError(ValueError):
+
+class JitConfigError(LitJitError, ValueError):
     """The configuration cannot work, whatever the compiler does."""
 
 
-class MissingBackendError(ImportError):
+class MissingBackendError(LitJitError, ImportError):
     """The chosen backend is not installed."""
 
 
-class CompileError(RuntimeError):
+class CompileError(LitJitError, RuntimeError):
     """Compiling or verifying failed under `on_error="raise"`."""
 
 

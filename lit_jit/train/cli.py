@@ -11,14 +11,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lit_jit.data.errors import DataError
-from lit_jit.jit.errors import CompileError, JitConfigError, MissingBackendError
-from lit_jit.lm.errors import ModelError
+from lit_jit.errors import LitJitError
 from lit_jit.train import settings as flat
-from lit_jit.train.errors import OutOfMemory, RunError
+from lit_jit.train.errors import RunError
 from lit_jit.train.files import FORMAT_VERSION, read_json
 
-_MISTAKES = (DataError, ModelError, RunError, JitConfigError, MissingBackendError, CompileError, OutOfMemory, OSError)
+_MISTAKES = (LitJitError, OSError)
 _FLAGS = {
     "model": "a hub id, a model folder or an adapter folder",
     "data": "a hub id, a file, a folder, or 'sample'",

@@ -1,7 +1,9 @@
 """What a run raises."""
 
+from lit_jit.errors import LitJitError
 
-class RunError(ValueError):
+
+class RunError(LitJitError, ValueError):
     """The run cannot start or go on with these settings."""
 
 
@@ -18,5 +20,5 @@ class NotFiniteError(RunError, FloatingPointError):
         )
 
 
-class OutOfMemory(RuntimeError):
+class OutOfMemory(LitJitError, RuntimeError):
     """The device or the host ran out of memory."""
