@@ -12,8 +12,9 @@ class JitConfig:
     """Settings for one part of a model.
 
     Args:
-        module_selector: `"@blocks"` for the repeated blocks, `""` for the whole inner module, or a dotted path with
-            wildcards such as `"layers.*.mlp"`.
+        module_selector: `"@blocks"` for the repeated blocks, `"@step"` for `training_step` and its like, `""` for the
+            whole inner module, or a dotted path with wildcards such as `"layers.*.mlp"`. `"@auto"` starts from the
+            blocks, and widens that where it would leave much of the step eager.
         use_torch: Use torch.compile. `None` means yes, unless another backend is chosen.
         torch_kwargs: Arguments for `torch.compile`.
         use_thunder: Use Lightning Thunder.
@@ -26,7 +27,7 @@ class JitConfig:
         dump_dir: Write each graph here in the backend's readable form.
     """
 
-    module_selector: str | None = "@blocks"
+    module_selector: str | None = "@auto"
     use_torch: bool | None = None
     torch_kwargs: dict[str, Any] = field(default_factory=dict)
     use_thunder: bool = False

@@ -2,21 +2,24 @@
 
 import inspect
 import re
-import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import nn
+from torch.fx import GraphModule
 
-from lit_jit.jit import dynamo
+from lit_jit.jit import advice, dynamo
 from lit_jit.jit.backends import make_backend
 from lit_jit.jit.cache import CodeCache
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import CompileError, brief
+from lit_jit.jit.frames import FrameCompiler, Rules
+from lit_jit.jit.graph import CompiledGraph
 from lit_jit.jit.report import ModuleReport
+from lit_jit.jit.tracker import Tracker
+
+Forward = Callable[..., object]
 
 # Compiles of one frame before further variants run eagerly.
 _LIMIT = 64
@@ -24,73 +27,106 @@ _LIMIT = 64
 _STORM = 8
 
 
-def own_forward(module: nn.Module) -> Callable[..., Any]:
+def own_forward(module: nn.Module) -> Forward:
     """The module's forward as a function of the module, so that equal modules pass Dynamo the same one."""
     return _instance_forward if "forward" in vars(module) else type(module).forward
 
 
-def _instance_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _instance_forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     return module.forward(*args, **kwargs)
 
 
-class Group:
-    """Runs the forward of any of its modules through one compiled function."""
+def call_function(module: nn.Module, function: Forward, /, *args: object, **kwargs: object) -> object:
+    """A forward for code that is no method of the module."""
+    return function(*args, **kwargs)
 
-    def __init__(self, config: JitConfig, kind: str, name: str, warned: set[str], rank: int = 0) -> None:
+
+class Group:
+    """Runs the forward of any of its modules through one compiled function.
+
+    A `widened` group is one that "@auto" added. Whatever goes wrong in it is a note, and it withdraws.
+    """
+
+    def __init__(self, config: JitConfig, kind: str, name: str, tracker: Tracker, widened: bool = False) -> None:
         self.config = config
+        self.tracker = tracker
+        self.widened = widened
         self.eager = False
+        self.graph_runs = 0
         self.varying_length: int | None = None  # of the current batch, if later ones are likely to differ
-        self._warned = warned  # shared by a callback's groups: one cause, one warning
-        self._stem = f"{name}.rank{rank}" if rank else name
+        self._stem = f"{name}.rank{tracker.rank}" if tracker.rank else name
         self._backend = make_backend(config, self)
         self.report = ModuleReport(kind, self._backend.name)
         self._cache = CodeCache.open(config.cache_dir) if config.cache_dir else None
-        self._graph_runs = 0
-        self._failures: list[str] = []
-        self._entry = self._new_entry()
+        self.failures: list[str] = []
 
-    def run(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        forward = own_forward(module)
+        options = dict(self._backend.dynamo_options)
+        if widened:
+            options.pop("fullgraph", None)
+        limit = options.pop("recompile_limit", None) or _LIMIT
+        self.rules = Rules(limit, limit, capture_custom_functions=not tracker.takes_gradients, cache=self.caching)
+
+        def backend(graph: GraphModule, inputs: list[object]) -> Forward:
+            return self._compile(graph, inputs)
+
+        self._frames = FrameCompiler(backend, options, self.rules)
+
+    def run(self, forward: Forward, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         if self.eager:
             self.report.eager_calls += 1
             return forward(module, *args, **kwargs)
-        length = self.varying_length if self._backend.generalises else None
-        runs = self._graph_runs
+        runs = self.graph_runs
         try:
-            with (
-                self._cache.active() if self._cache else nullcontext(),
-                dynamo.varying(length, (args, kwargs)) if length else nullcontext(),
-                dynamo.watch(_LIMIT) as events,
-            ):
-                output = self._entry(forward, module, args, kwargs)
+            if self.varying_length and self._backend.generalises:
+                with dynamo.varying(self.varying_length, (args, kwargs)):
+                    output = self._frames.entry(forward, module, args, kwargs)
+            else:
+                output = self._frames.entry(forward, module, args, kwargs)
         except dynamo.TracingError as error:
             # As with fullgraph=True. Starting again is only safe while nothing has run.
-            if runs != self._graph_runs:
+            if runs != self.graph_runs:
                 raise
-            failure = brief(error)
+            failure = self.failures[0] if self.failures else brief(error)
         except Exception:
-            # The user's own error. Dynamo has given up on the frame it was tracing, which good inputs do not deserve.
-            if events.traced:
-                self._entry = self._new_entry()
-            self._failures.clear()
+            # The user's own error. The frames that were being traced deserve another try on good inputs.
+            self._frames.forgive()
+            self.failures.clear()
             raise
         else:
-            self._record(events, module, ran_compiled=runs != self._graph_runs)
+            if runs == self.graph_runs or self._frames.events or self.failures:
+                self._record(forward, module, ran_compiled=runs != self.graph_runs)
             return output
+        self._frames.forgive()
+        self.failures.clear()
         output = forward(module, *args, **kwargs)
         self.report.eager_calls += 1
         self.give_up(failure)
         return output
+
+    def count_call(self, name: str) -> None:
+        self.report.calls[name] = self.report.calls.get(name, 0) + 1
+
+    def count_odd_call(self, name: str, obstacle: str) -> None:
+        """For a call that cannot be compiled. The next one can."""
+        self.tracker.odd_calls += 1
+        self.note(f"some calls ran eagerly: those {obstacle}")
+        if name in self.report.calls:  # such a call alone earns a module no line in the report
+            self.count_call(name)
+            self.report.eager_calls += 1
 
     def give_up(self, reason: str) -> None:
         """Run eagerly from now on, or stop, as `on_error` says."""
         self._fall_back(reason)
         self.eager = True
 
-    # What backends call.
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+
+    # What backends and graphs call.
 
     def failed(self, error: BaseException) -> None:
-        self._failures.append(f"{self._backend.name} failed: {brief(error)}")
+        self.failures.append(f"{self._backend.name} failed: {brief(error)}")
 
     def dump_path(self, suffix: str) -> Path | None:
         if self.config.dump_dir is None:
@@ -98,57 +134,92 @@ class Group:
         Path(self.config.dump_dir).mkdir(parents=True, exist_ok=True)
         return Path(self.config.dump_dir, f"{self._stem}.graph{self.report.graphs}.{suffix}")
 
-    def _new_entry(self) -> Callable[..., Any]:
-        def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            return self._compile(graph, inputs)
+    def caching(self) -> AbstractContextManager[None]:
+        return self._cache.active() if self._cache else nullcontext()
 
-        return dynamo.compile_entry(backend, self._backend.dynamo_options)
+    def accepts(self, graph: CompiledGraph, inputs: Sequence[object]) -> bool:
+        return True
 
-    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def ran_eagerly(self, reason: str, advice: str) -> None:
+        self.tracker.odd_calls += 1
+        if self._note_fallback(reason):
+            self.tracker.warn(reason, f"{self.report.label} runs eagerly where {reason}. {advice}")
+
+    def _compile(self, graph: GraphModule, inputs: list[object]) -> Forward:
         """Failures are caught here because running the module again would repeat its side effects."""
         if path := self.dump_path("fx.py"):
             path.write_text(graph.print_readable(print_output=False), encoding="utf-8")
         try:
             with dynamo.eager_backward_lowering():
-                compiled = self._backend.compile(graph, inputs)
+                compiled = CompiledGraph(graph, self._backend.compile(graph, inputs), self)
         except dynamo.RestartTracing:
             raise
         except Exception as error:
             self.failed(error)
-            return graph.forward
+            return self._without_graph(graph)
         self.report.graphs += 1
 
-        def counted(*args: Any) -> Any:
-            self._graph_runs += 1
-            return compiled(*args)
+        def run(*inputs: object) -> object:
+            return compiled(*inputs)
 
-        return counted
+        return run
 
-    def _record(self, events: dynamo.Events, module: nn.Module, ran_compiled: bool) -> None:
+    def _without_graph(self, graph: GraphModule) -> Forward:
+        return graph.forward
+
+    def _record(self, forward: Forward, module: nn.Module, ran_compiled: bool) -> None:
         report = self.report
+        events = self._frames.collect()
+        self.tracker.include(report)
+        report.eager_calls += not ran_compiled
         report.compile_seconds += events.seconds
         report.graph_breaks += [text for text in dict.fromkeys(events.breaks) if text not in report.graph_breaks]
-        report.recompiles += [_name_inputs(text, module) for text in events.recompiles]
-        if events.traced and self._cache:
+        report.recompiles += [_name_inputs(text, forward) for text in events.recompiles]
+        if events.seconds and self._cache:
             self._cache.publish()
         if events.recompiles and len(report.recompiles) >= _STORM * (1 + len(report.graph_breaks)):
-            self._warn(
-                "storm",
-                f"{report.label} has recompiled {len(report.recompiles)} times, last because {report.recompiles[-1]}. "
-                "Keep that input to a few values: pad it to a fixed size or a few buckets, or pass a number as a "
-                f"tensor. After {_LIMIT} variants, new ones run eagerly.",
-            )
-        failures, self._failures = self._failures + events.failures, []
-        report.eager_calls += not ran_compiled
+            self._warn_of_storm()
+
+        failures = self.failures + events.failures
+        self.failures = []
+        for cause in events.limits_hit:
+            failures.append(f"too many recompiles ({_name_inputs(cause, forward)}). {advice.about_recompile(cause)}")
         for failure in failures:
-            self._fall_back(failure)
-        if not ran_compiled and not report.fallbacks:
-            # Not an error, so it never stops the run: the compiler declined, or there is nothing to compile.
-            reason = report.graph_breaks[-1] if report.graph_breaks else "Dynamo found no tensor operation to capture"
-            report.fallbacks.append(f"no graph: {reason}")
-            self._warn(reason, f"{report.label} has no graph and runs eagerly: {reason}.")
+            self._fall_back(failure.removesuffix("."))
+        if not ran_compiled and not self.graph_runs and not report.fallbacks and not self.eager:
+            self._had_no_graph()
+
+    def _warn_of_storm(self) -> None:
+        cause = self.report.recompiles[-1]
+        if self.widened and not advice.is_about_shapes(cause):
+            self._withdraw(f"it keeps recompiling ({cause})")
+            return
+        self.tracker.warn(
+            "storm",
+            f"{self.report.label} has recompiled {len(self.report.recompiles)} times, last because {cause}. "
+            f"{advice.about_recompile(cause)} After {self.rules.limit} variants, new ones run eagerly.",
+        )
+
+    def _had_no_graph(self) -> None:
+        """Not an error, so it never stops the run: the compiler declined, or there is nothing to compile."""
+        report = self.report
+        reason = report.graph_breaks[-1] if report.graph_breaks else "Dynamo found no tensor operation to capture"
+        if self.widened:
+            self._withdraw(f"no graph: {reason}")
+            return
+        report.fallbacks.append(f"no graph: {reason}")
+        self.tracker.warn(reason, f"{report.label} has no graph and runs eagerly: {reason}.")
 
     def _fall_back(self, reason: str) -> None:
+        if self._note_fallback(reason):
+            cause = "storm" if reason.startswith("too many") else reason[:40]
+            self.tracker.warn(cause, f"{self.report.label} runs eagerly: {reason}. on_error='raise' stops instead.")
+
+    def _note_fallback(self, reason: str) -> bool:
+        """Whether it calls for a warning."""
+        if self.widened:
+            self._withdraw(reason)
+            return False
         if reason not in self.report.fallbacks:
             self.report.fallbacks.append(reason)
         if self.config.on_error == "raise":
@@ -156,18 +227,17 @@ class Group:
                 f"Compiling {self.report.label} failed: {reason}. "
                 "Select other modules or another backend, or set on_error='eager' to run this part uncompiled."
             )
-        cause = "storm" if reason.startswith("too many") else reason[:40]
-        self._warn(cause, f"{self.report.label} runs eagerly: {reason}. on_error='raise' stops instead.")
+        return True
 
-    def _warn(self, cause: str, message: str) -> None:
-        if cause not in self._warned:
-            self._warned.add(cause)
-            warnings.warn(f"JitTransform: {message}", stacklevel=2)
+    def _withdraw(self, reason: str) -> None:
+        if not self.eager:
+            self.eager = True
+            self.note(f"'@auto' no longer compiles this: {reason}")
 
 
-def _name_inputs(reason: str, module: nn.Module) -> str:
+def _name_inputs(reason: str, forward: Forward) -> str:
     """Dynamo says `args[0]`; the user knows it by its name in `forward`."""
-    parameters = inspect.signature(module.forward).parameters.values()
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     reason = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", reason)
     return re.sub(r"\bargs\[(\d+)\]", lambda m: names[int(m[1])] if int(m[1]) < len(names) else m[0], reason)

@@ -1,14 +1,18 @@
 """Puts a compiled forward on a module in place, leaving its identity, class, keys and hooks alone."""
 
+import sys
 import threading
-from typing import Any
 
 import torch
 from torch import nn
 
 from lit_jit.jit import dynamo, kv_cache
-from lit_jit.jit.group import Group
+from lit_jit.jit.group import Group, own_forward
 from lit_jit.jit.verify import verify_once
+
+_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_ATTRIBUTE = "_compiled_call_impl"
+_UNSCRIPTED = "__jit_ignored_attributes__"
 
 
 class CompiledCall:
@@ -18,16 +22,30 @@ class CompiledCall:
     """
 
     def __init__(self, module: nn.Module, name: str, group: Group) -> None:
-        self.module, self.name, self.group = module, name, group
+        self.module = module
+        self.name = name
+        self.group = group
         self._slot = kv_cache.slot_index(module)
         self._lock = threading.RLock()
+        self._own_call_impl = type(module)._call_impl is not nn.Module._call_impl
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         module = self.module
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or dynamo.stands_aside():
+        if torch.compiler.is_compiling():
             return module._call_impl(*args, **kwargs)
-        # `_call_impl` looks up `forward` before its hooks. Ours stands there only until it starts, under a lock.
-        attributes, swapped = vars(module), True
+        # A DataParallel replica shares this object with the original, and must run its own weights.
+        caller = sys._getframe(1)
+        called = caller.f_locals["self"] if caller.f_code is _MODULE_CALL else module
+        if called is not module or dynamo.stands_aside():
+            return called._call_impl(*args, **kwargs)
+        if self._own_call_impl or dynamo.has_hooks(module) or dynamo.has_global_hooks():
+            return self._call_with_hooks(args, kwargs)
+        return self._forward(args, kwargs)
+
+    def _call_with_hooks(self, args: tuple, kwargs: dict[str, object]) -> object:
+        """`_call_impl` looks up `forward` before its hooks. Ours stands there only until it starts, under a lock."""
+        attributes = vars(self.module)
+        swapped = True
 
         def restore() -> None:
             nonlocal swapped
@@ -37,7 +55,7 @@ class CompiledCall:
                 attributes.update(original)
                 self._lock.release()
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: object, **kwargs: object) -> object:
             restore()
             return self._forward(args, kwargs)
 
@@ -45,36 +63,44 @@ class CompiledCall:
         original = {"forward": attributes["forward"]} if "forward" in attributes else {}
         attributes["forward"] = forward
         try:
-            return module._call_impl(*args, **kwargs)
+            return self.module._call_impl(*args, **kwargs)
         finally:
             restore()
 
-    def _forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _forward(self, args: tuple, kwargs: dict[str, object]) -> object:
         group = self.group
-        group.report.calls[self.name] += 1
-        if self._slot is not None:
-            args = tuple(kv_cache.bind(value, self._slot) for value in args)
-            kwargs = {key: kv_cache.bind(value, self._slot) for key, value in kwargs.items()}
+        forward = own_forward(self.module)
+        if obstacle := dynamo.obstacle((*args, *kwargs.values())):
+            group.count_odd_call(self.name, obstacle)
+            return forward(self.module, *args, **kwargs)
+        group.count_call(self.name)
+        slots = None if self._slot is None else kv_cache.Slots(self._slot)
+        if slots:
+            args = tuple(map(slots.bind, args))
+            kwargs = {key: slots.bind(value) for key, value in kwargs.items()}
         if group.config.verify and not group.eager:
             verify_once(group, self.module, args, kwargs)
-        return group.run(self.module, args, kwargs)
+        output = group.run(forward, self.module, args, kwargs)
+        if slots:
+            slots.write_back()
+        return output
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
         # Some modules copy this attribute along. It becomes None, or the copy would run the original's weights.
         return type(None), ()
 
 
-def installed(root: nn.Module) -> list[CompiledCall]:
-    calls = (module._compiled_call_impl for module in root.modules())
-    return [call for call in calls if isinstance(call, CompiledCall)]
-
-
 def install(module: nn.Module, name: str, group: Group) -> None:
-    group.report.calls.setdefault(name, 0)
     module._compiled_call_impl = CompiledCall(module, name, group)
+    # TorchScript would try to script the attribute, and reads this list for those to pass over.
+    ignored = getattr(module, _UNSCRIPTED, [])
+    if _ATTRIBUTE not in ignored:
+        vars(module)[_UNSCRIPTED] = [*ignored, _ATTRIBUTE]
 
 
 def uninstall(root: nn.Module) -> None:
     for module in root.modules():
         if isinstance(module._compiled_call_impl, CompiledCall):
             del module._compiled_call_impl
+            if vars(module).get(_UNSCRIPTED) == [*getattr(type(module), _UNSCRIPTED, []), _ATTRIBUTE]:
+                del vars(module)[_UNSCRIPTED]

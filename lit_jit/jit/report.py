@@ -34,7 +34,7 @@ class ModuleReport:
         if idle := [name for name, count in self.calls.items() if not count]:
             remarks.append(
                 f"selected but never called: {', '.join(idle)}. "
-                "Call module(x); module.forward(x) and other methods bypass compiling."
+                "Call module(x), or set module_selector='@step'; module.forward(x) and other methods bypass compiling."
             )
         if self.verify:
             remarks.append(f"verify: {self.verify['result']}")
@@ -42,14 +42,37 @@ class ModuleReport:
 
 
 @dataclass
+class EagerPart:
+    """A part of the training step that no graph covers."""
+
+    name: str
+    share: float  # of the step, measured as `coverage` is
+    advice: str
+
+
+@dataclass
 class JitReport:
-    """Totals and per-module detail. `graphs` counts graphs that a backend compiled, on this rank."""
+    """What really compiled, on this rank.
+
+    Attributes:
+        modules: The detail for each set of equal modules, and for each compiled step.
+        steps: Training batches seen.
+        compiled_steps: Those in which a compiled graph ran.
+        coverage: The share of a training batch's matmul, convolution and attention FLOPs that ran in compiled graphs,
+            from 0 to 1. Where it has no such FLOPs, the share of the parameters. It is 0 until a batch has trained.
+        left_eager: The largest parts of the rest.
+    """
 
     modules: list[ModuleReport] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    steps: int = 0
+    compiled_steps: int = 0
+    coverage: float = 0.0
+    left_eager: list[EagerPart] = field(default_factory=list)
 
     @property
     def graphs(self) -> int:
+        """Graphs that a backend compiled."""
         return sum(module.graphs for module in self.modules)
 
     @property
@@ -73,7 +96,8 @@ class JitReport:
             asdict(module) | {"never_called": [name for name, count in module.calls.items() if not count]}
             for module in self.modules
         ]
-        return totals(self) | {"modules": modules, "notes": list(self.notes), "verify": self._payback()}
+        details = {"modules": modules, "left_eager": [asdict(part) for part in self.left_eager]}
+        return totals(self) | details | {"notes": list(self.notes), "verify": self._payback()}
 
     def _payback(self) -> dict[str, Any] | None:
         timed = [module.verify for module in self.modules if module.verify and "calls_per_step" in module.verify]
@@ -106,13 +130,30 @@ class JitReport:
 
 
 def totals(report: JitReport) -> dict[str, Any]:
-    names = ("graphs", "graph_breaks", "recompiles", "fallbacks", "compile_seconds")
+    names = (
+        "graphs",
+        "graph_breaks",
+        "recompiles",
+        "fallbacks",
+        "compile_seconds",
+        "steps",
+        "compiled_steps",
+        "coverage",
+    )
     return {name: getattr(report, name) for name in names}
 
 
 def headline(report: JitReport) -> str:
     modules = sum(len(module.calls) for module in report.modules if module.graphs)
-    return (
+    line = (
         f"JitTransform: {report.graphs} graph(s) for {modules} module(s) in {report.compile_seconds:.1f} s; "
         f"{report.graph_breaks} break(s), {report.recompiles} recompile(s), {report.fallbacks} fallback(s)."
     )
+    if report.steps:
+        line += f" {report.compiled_steps} of {report.steps} step(s) compiled; coverage {report.coverage:.0%}."
+    return f"{line} {left_eager_text(report)}".strip()
+
+
+def left_eager_text(report: JitReport) -> str:
+    parts = [f"{part.name}, {part.share:.0%} ({part.advice})" for part in report.left_eager]
+    return f"Left eager: {'; '.join(parts)}." if parts else ""

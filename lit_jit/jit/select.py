@@ -10,18 +10,39 @@ from lit_jit.jit.errors import JitConfigError
 
 Named = list[tuple[str, nn.Module]]
 
+AUTO = "@auto"
+STEP = "@step"
+
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 # Nested blocks stand in for their parents only if they leave little of the parents uncompiled.
 _MIN_COVER = 2 / 3
 
 
+class NothingToCompile(JitConfigError):
+    """The LightningModule holds no module that a selector could name."""
+
+
+def nothing_to_compile(pl_module: nn.Module) -> str:
+    return (
+        f"{type(pl_module).__name__} has no submodule to compile. Set module_selector='@step', or keep the network at "
+        "`self.model` or `self.module`, built in __init__ or configure_model."
+    )
+
+
 def select(pl_module: nn.Module, selector: str | None) -> Named:
-    """The modules that `selector` names, each once, with their paths from `pl_module`."""
-    inner = _inner_modules(pl_module)
+    """The modules that `selector` names, each once, with their paths from `pl_module`.
+
+    "@auto" and "@step" start from the blocks.
+    """
+    inner = inner_modules(pl_module)
+    if not inner:
+        raise NothingToCompile(nothing_to_compile(pl_module))
     if selector in ("", "*", None):
         found = inner
-    elif selector == "@blocks":
-        found = [block for name, module in inner for block in _blocks(name, module) or [(name, module)]]
+    elif selector in ("@blocks", AUTO, STEP):
+        found = [block for name, module in inner for block in blocks_or_whole(name, module)]
+        if not found:
+            raise NothingToCompile(nothing_to_compile(pl_module))
     else:
         # With several inner modules, users also name one of them: "generator", "encoder.layers.*".
         found = _follow(inner, str(selector)) or _follow([("", pl_module)], str(selector))
@@ -30,9 +51,14 @@ def select(pl_module: nn.Module, selector: str | None) -> Named:
         paths = [path for _, module in inner for path, _ in module.named_modules() if path and path.count(".") < 2]
         raise JitConfigError(
             f"module_selector={selector!r} matches nothing in {', '.join(name for name, _ in inner)}. "
-            f"Use '@blocks', '' for all of it, or one of its paths: {', '.join(paths[:12]) or '(it has no children)'}."
+            f"Use '@auto', '@step', '@blocks', '' for all of it, or one of its paths: "
+            f"{', '.join(paths[:12]) or '(it has no children)'}."
         )
     return found
+
+
+def blocks_or_whole(name: str, module: nn.Module) -> Named:
+    return _callable(_blocks(name, module) or [(name, module)])
 
 
 def structure(module: nn.Module) -> tuple:
@@ -46,17 +72,15 @@ def structure(module: nn.Module) -> tuple:
     )
 
 
-def _inner_modules(pl_module: nn.Module) -> Named:
+def has_single_network(pl_module: nn.Module) -> bool:
+    return any(isinstance(getattr(pl_module, name, None), nn.Module) for name in ("module", "model"))
+
+
+def inner_modules(pl_module: nn.Module) -> Named:
     for name in ("module", "model"):
         if isinstance(module := getattr(pl_module, name, None), nn.Module):
             return [(name, module)]
-    children = [(name, child) for name, child in pl_module.named_children() if _size([child])]
-    if not children:
-        raise JitConfigError(
-            f"{type(pl_module).__name__} has no submodule to compile. "
-            "Keep the network at `self.model` or `self.module`, built in __init__ or configure_model."
-        )
-    return children
+    return [(name, child) for name, child in pl_module.named_children() if size([child])]
 
 
 def _children(name: str, module: nn.Module) -> Named:
@@ -78,31 +102,34 @@ def _callable(found: Named) -> Named:
     """Nobody calls a ModuleList, so it stands for its members."""
     result: Named = []
     for name, module in found:
-        has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-        result += [(name, module)] if has_forward else _callable(_children(name, module))
+        result += [(name, module)] if is_callable(module) else _callable(_children(name, module))
     return result
+
+
+def is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def _blocks(name: str, module: nn.Module) -> Named:
     children = _children(name, module)
-    classes = Counter(type(child) for _, child in children if _has_layers(child))
+    classes = Counter(type(child) for _, child in children if has_layers(child))
     repeated = [
         (path, child)
         for path, child in children
-        if isinstance(module, _CONTAINERS) and classes[type(child)] > 1 and _has_layers(child)
+        if isinstance(module, _CONTAINERS) and classes[type(child)] > 1 and has_layers(child)
     ]
     inside = {path: _blocks(path, child) for path, child in children}
     nested = [block for path, _ in repeated for block in inside.pop(path)]
-    covers = _size(m for _, m in nested) >= _MIN_COVER * _size(m for _, m in repeated)
+    covers = size(m for _, m in nested) >= _MIN_COVER * size(m for _, m in repeated)
     level = nested if nested and covers and _cost(nested) < _cost(repeated) else repeated
     return level + [block for blocks in inside.values() for block in blocks]
 
 
-def _has_layers(module: nn.Module) -> bool:
+def has_layers(module: nn.Module) -> bool:
     return any(name != "parametrizations" for name, _ in module.named_children())
 
 
-def _size(modules: Iterable[nn.Module]) -> int:
+def size(modules: Iterable[nn.Module]) -> int:
     return sum(1 if nn.parameter.is_lazy(p) else p.numel() for module in modules for p in module.parameters())
 
 

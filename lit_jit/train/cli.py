@@ -142,6 +142,7 @@ def _closing_lines(summary: dict[str, Any], folder: Path) -> str:
     if summary["steps"]:
         lines.append(
             f"{summary['steps']} steps on {summary['examples']:,} examples in {summary['train_seconds']:.0f} s: "
-            f"{summary['examples_per_second'] or 0:.2f} examples/s, {summary['jit']['graphs']} compiled graph(s)."
+            f"{summary['examples_per_second'] or 0:.2f} examples/s, {summary['jit']['graphs']} compiled graph(s)"
+            + (f", coverage {summary['jit']['coverage']:.0%}." if summary["jit"].get("compiled_steps") else ".")
         )
     return "\n".join([*lines, f"Run folder: {folder}"])

@@ -15,6 +15,7 @@ from lit_jit import optim as optimizers
 from lit_jit.data.hf_datamodule import HFDatasetDataModule
 from lit_jit.data.order import refuse_changes
 from lit_jit.data.sft_datamodule import SFTDataModule
+from lit_jit.jit.swap import replaced
 from lit_jit.lm.causal_lm import CausalLM
 from lit_jit.lm.lora import LoRA
 from lit_jit.train import hooks, memory
@@ -62,7 +63,7 @@ def finetune(
     with memory.explained(), ExitStack() as stack:
         if optim is not None:
             configure = partial(optimizers._configure, optim, model)
-            stack.enter_context(hooks.replaced(model, "configure_optimizers", configure))
+            stack.enter_context(replaced(model, "configure_optimizers", configure))
         if isinstance(data, SFTDataModule):  # before any rank is launched, so that a fault in the data is told once
             trainer.strategy.connect(model)
             data.trainer = trainer
@@ -71,7 +72,7 @@ def finetune(
             stack.enter_context(hooks.as_one_fit(data))
         stack.enter_context(hooks.as_one_fit(model))
         if isinstance(strategy := trainer.strategy, ModelParallelStrategy):
-            stack.enter_context(hooks.replaced(strategy, "load_checkpoint", partial(load_sharded, strategy)))
+            stack.enter_context(replaced(strategy, "load_checkpoint", partial(load_sharded, strategy)))
         if find_batch_size and not checkpoint:
             memory.find_batch_size(model, data, trainer)
         checkpoints = stack.enter_context(wired(trainer, folder, [Monitor(), Resumable(settings), run]))

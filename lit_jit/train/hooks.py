@@ -7,16 +7,7 @@ from typing import Any
 
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-
-@contextmanager
-def replaced(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
-    own = {key: value for key, value in vars(owner).items() if key == name}
-    vars(owner)[name] = hook
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(own)
+from lit_jit.jit.swap import replaced
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from torch import nn
 
 from lit_jit import JitConfig, JitTransform
 from tests.helpers import assert_same_state, succeeds, trainer
-from tests.jit.zoo import CHEAP, ZOO, cheap, fit, fit_zoo, loader, stack
+from tests.jit.zoo import CHEAP, cheap, fit, fit_zoo, loader, stack
 
 BACKENDS = ["torch", "thunder", "onnxruntime"]
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if name != "lstm"])
+@pytest.mark.parametrize("name", ["resnet", "vit", "gan", "bert", "llama", "llama-checkpointed"])
 def test_zoo_is_captured_whole(name):
     transform = cheap(on_error="raise")
     assert_same_state(fit_zoo(name, transform), fit_zoo(name))
@@ -25,7 +25,7 @@ def test_zoo_is_captured_whole(name):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", ["vit", "llama"])
 def test_real_backends_match_eager_and_dump(name, backend, tmp_path):
-    transform = JitTransform(JitConfig(**{f"use_{backend}": True}, on_error="raise", dump_dir=tmp_path))
+    transform = JitTransform(JitConfig("@blocks", **{f"use_{backend}": True}, on_error="raise", dump_dir=tmp_path))
     assert_same_state(fit_zoo(name, transform), fit_zoo(name))
     assert (transform.report.graphs, transform.report.fallbacks) == (1, 0)
     pattern = {"torch": "*.inductor1.py", "thunder": "*.thunder_*.py", "onnxruntime": "*.backward.onnx"}[backend]
@@ -94,6 +94,7 @@ def test_thunder_failure_at_first_call_falls_back():
     with pytest.warns(UserWarning, match="no executor"):
         assert_same_state(fit(stack, transform), fit(stack))
     assert (transform.report.graphs, transform.report.fallbacks) == (0, 1)
+    assert (transform.report.compiled_steps, transform.report.coverage) == (0, 0)
 
 
 def test_onnxruntime_dropout_follows_the_seed():

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_jit import JitConfig, JitTransform
 from tests.helpers import QUIET, assert_same_state, succeeds, trainer
+from tests.jit.two_ranks import wide
 from tests.jit.zoo import VECTORS, ZOO, Block, Task, cheap, fit, fit_zoo, loader, stack
 
 
@@ -297,11 +298,12 @@ trainer:
     assert all_compiled(cli.trainer.callbacks[0])
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "fsdp2"])
-def test_two_ranks(strategy, tmp_path):
-    succeeds("-m", "tests.jit.two_ranks", strategy, tmp_path)
-    expected = fit(stack, shapes=[VECTORS] * 4, accumulate_grad_batches=2)
+@pytest.mark.parametrize(("strategy", "selector"), [("ddp", "@step"), ("ddp_spawn", "@auto"), ("fsdp2", "@auto")])
+def test_two_ranks(strategy, selector, tmp_path):
+    succeeds("-m", "tests.jit.two_ranks", strategy, tmp_path, selector)
+    expected = fit(wide, shapes=[VECTORS] * 4, accumulate_grad_batches=2)
     for rank in range(2):
         result = torch.load(tmp_path / f"{rank}.pt")
         assert result["graphs"] > 0 and result["fallbacks"] == 0
+        assert result["compiled_steps"] == 2 and result["coverage"] > 0.9
         assert_same_state(result["state"], expected)

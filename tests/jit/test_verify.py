@@ -6,7 +6,7 @@ import torch
 from lit_jit import JitConfig, JitTransform
 from tests.helpers import assert_same_state
 from tests.jit import zoo
-from tests.jit.zoo import ZOO, cheap, fit, fit_zoo, stack
+from tests.jit.zoo import cheap, fit, fit_zoo, stack
 
 
 def wrong_output(graph, inputs):
@@ -31,7 +31,7 @@ def test_wrong_backend_is_caught(backend, word, dropout, precision):
 
 @pytest.mark.filterwarnings("ignore:JitTransform.*no graph")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", ["mlp", "resnet", "vit", "lstm", "gan", "bert", "llama", "llama-checkpointed"])
 def test_no_false_alarm_and_no_trace_left(name, precision, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its bf16 LSTM needs a CPU with native bf16
     # Inductor's decompositions, and so its rounding and its own dropout masks.
@@ -44,7 +44,9 @@ def test_no_false_alarm_and_no_trace_left(name, precision, monkeypatch):
 
 
 def test_inductors_own_random_numbers_raise_no_alarm():
-    transform = JitTransform(JitConfig(verify=True, on_error="raise"))
-    assert_same_state(fit_zoo("mlp", transform, dropout=0.5), fit_zoo("mlp", JitTransform(), dropout=0.5), 0)
+    own = {"torch_kwargs": {"options": {"fallback_random": False}}}
+    transform = JitTransform(JitConfig(verify=True, on_error="raise", **own))
+    expected = fit_zoo("mlp", JitTransform(JitConfig(**own)), dropout=0.5)
+    assert_same_state(fit_zoo("mlp", transform, dropout=0.5), expected, 0)
     assert transform.report.modules[0].verify["result"] == "matches eager with dropout off"
     assert transform.report.to_dict()["verify"]["speedup"] > 0 and "pays for itself" in str(transform.report)

@@ -5,6 +5,7 @@ import sys
 import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from tests.helpers import trainer
@@ -17,8 +18,18 @@ class Sharded(Task):
             for part in (*self.model[1:], self.model):
                 fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.log("loss", loss, sync_dist=True)
+        return loss
+
     def train_dataloader(self):
         return list(loader([VECTORS] * 4))[self.global_rank :: 2].__iter__()
+
+
+def wide():
+    """Its head is large enough for "@auto" to take it in."""
+    return nn.Sequential(*stack(), nn.Linear(8, 64))
 
 
 class Save(L.Callback):
@@ -30,6 +41,5 @@ class Save(L.Callback):
 if __name__ == "__main__":
     torch.manual_seed(0)
     strategy = ModelParallelStrategy(2, 1) if sys.argv[1] == "fsdp2" else sys.argv[1]
-    trainer(devices=2, strategy=strategy, callbacks=[cheap(verify=True, on_error="raise"), Save()]).fit(
-        Sharded(stack())
-    )
+    transform = cheap(sys.argv[3], verify=True, on_error="raise")
+    trainer(devices=2, strategy=strategy, callbacks=[transform, Save()]).fit(Sharded(wide()))

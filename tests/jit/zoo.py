@@ -1,7 +1,12 @@
 """Small models of the kinds that users bring, and one way to train any of them."""
 
+import warnings
+from contextlib import contextmanager
+
 import lightning as L
 import torch
+import torchmetrics
+from lightning.pytorch.demos.transformer import LightningTransformer, Transformer
 from torch import nn
 from torch.nn import functional as F
 
@@ -14,6 +19,15 @@ CHEAP = {"backend": "aot_eager"}
 def cheap(selector="@blocks", **options):
     """A real compile through autograd, without waiting for C++."""
     return JitTransform(JitConfig(selector, **{"torch_kwargs": CHEAP} | options))
+
+
+@contextmanager
+def own_warnings():
+    """A list that afterwards holds the callback's warnings."""
+    messages = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield messages
+    messages += [str(warning.message) for warning in caught if "JitTransform" in str(warning.message)]
 
 
 class Block(nn.Module):
@@ -103,6 +117,9 @@ class GAN(L.LightningModule):
             self.manual_backward(loss())
             optimizer.step()
 
+    def validation_step(self, real, batch_idx):
+        self.log("val_score", self.critic(self.generator(real)).mean())
+
     def configure_optimizers(self):
         return [torch.optim.SGD(net.parameters(), lr=0.05) for net in (self.generator, self.critic)]
 
@@ -121,6 +138,129 @@ def _transformer(kind, dropout, layers=2, checkpointing=False):
     return Task(model)
 
 
+class Plain(L.LightningModule):
+    """For modules that bring their own `training_step`."""
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
+    configure_optimizers = Task.configure_optimizers
+
+
+class FlatCNN(Plain):
+    """Layers directly on the LightningModule, as in the tutorials."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3)
+        self.norm = nn.BatchNorm2d(4)
+        self.drop = nn.Dropout(dropout)
+        self.head = nn.Linear(36, 3)
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.example_input_array = torch.ones(IMAGES)
+
+    def forward(self, images):
+        features = F.max_pool2d(self.norm(self.conv(images)).relu(), 2)
+        return self.head(self.drop(features.flatten(1)))
+
+    def training_step(self, images, batch_idx):
+        labels = images.mean((2, 3)).argmax(1)
+        logits = self(images)
+        loss = F.cross_entropy(logits, labels)
+        self.accuracy(logits, labels)
+        self.log_dict({"loss": loss, "accuracy": self.accuracy})
+        return loss
+
+
+class Autoencoder(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Dropout(dropout))
+        self.mean = nn.Linear(16, 4)
+        self.log_variance = nn.Linear(16, 4)
+        self.decoder = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 8))
+
+    def encode(self, x):
+        hidden = self.encoder(x)
+        return self.mean(hidden), self.log_variance(hidden)
+
+    def decode(self, z):
+        return self.decoder(z)
+
+    def forward(self, x):
+        return self.decode(self.encode(x)[0])
+
+
+class VAE(Task):
+    """Trains through the model's methods, and validates through its forward."""
+
+    def training_step(self, x, batch_idx):
+        mean, log_variance = self.model.encode(x)
+        z = mean + torch.randn_like(mean) * (log_variance / 2).exp()
+        divergence = (mean.square() + log_variance.exp() - log_variance - 1).mean()
+        return F.mse_loss(self.model.decode(z), x) + min(1.0, self.global_step / 10) * divergence
+
+    def validation_step(self, x, batch_idx):
+        self.log("val_loss", F.mse_loss(self.model(x), x))
+
+
+class Distillation(Plain):
+    def __init__(self, dropout):
+        super().__init__()
+        self.model = nn.Sequential(Block(dropout=dropout), Block(dropout=dropout))
+        self.teacher = nn.Sequential(nn.Linear(8, 64), *(Block(64) for _ in range(4)), nn.Linear(64, 8))
+        self.teacher.requires_grad_(False)
+
+    def training_step(self, x, batch_idx):
+        with torch.no_grad():
+            target = self.teacher(x)
+        return F.mse_loss(self.model(x), target)
+
+
+class WGAN(GAN):
+    def training_step(self, real, batch_idx):
+        generator_optimizer, critic_optimizer = self.optimizers()
+        fake = self.generator(torch.randn_like(real))
+        loss = self.critic(fake.detach()).mean() - self.critic(real).mean() + self.penalty(real, fake.detach())
+        critic_optimizer.zero_grad()
+        self.manual_backward(loss)
+        critic_optimizer.step()
+
+        generator_optimizer.zero_grad()
+        self.manual_backward(-self.critic(fake).mean())
+        generator_optimizer.step()
+
+    def penalty(self, real, fake):
+        between = torch.lerp(real, fake, torch.rand(len(real), 1)).requires_grad_()
+        (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
+        return (slope.norm(dim=1) - 1).square().mean()
+
+
+def t5(dropout, layers=2, encoder_layers=1):
+    import transformers
+
+    size = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "decoder_start_token_id": 0}
+    config = transformers.T5Config(**size, num_layers=encoder_layers, num_decoder_layers=layers, dropout_rate=dropout)
+    return Task(transformers.T5ForConditionalGeneration(config))
+
+
+class Demo(LightningTransformer):
+    """Lightning's own step and model, at a small size and with no download."""
+
+    def __init__(self, dropout):
+        super().__init__(vocab_size=50)
+        self.model = Transformer(vocab_size=50, ninp=16, nhid=16, dropout=dropout)
+
+    def prepare_data(self):
+        pass
+
+    def on_after_batch_transfer(self, tokens, dataloader_idx):
+        return tokens, tokens.roll(1, 1)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
+
 def _resnet(dropout):
     stages = [nn.Sequential(Residual(4, dropout), Residual(4, dropout)) for _ in range(2)]
     return Task(nn.Sequential(nn.Conv2d(3, 4, 3), *stages, nn.Flatten(), nn.Linear(144, 2)))
@@ -136,6 +276,12 @@ ZOO = {
     "bert": (lambda p: _transformer("bert", p), TOKENS),
     "llama": (lambda p, **options: _transformer("llama", p, **options), TOKENS),
     "llama-checkpointed": (lambda p: _transformer("llama", p, checkpointing=True), TOKENS),
+    "flat-cnn": (FlatCNN, IMAGES),
+    "vae": (lambda p: VAE(Autoencoder(p)), VECTORS),
+    "distillation": (Distillation, VECTORS),
+    "t5": (t5, TOKENS),
+    "wgan-gp": (WGAN, VECTORS),
+    "lightning-transformer": (Demo, TOKENS),
 }
 
 
@@ -159,3 +305,13 @@ def fit(build, *callbacks, shapes=(VECTORS,) * 3, **options):
 def fit_zoo(name, *callbacks, dropout=0.0, **options):
     build, shape = ZOO[name]
     return fit(lambda: build(dropout), *callbacks, shapes=[shape] * 3, **options)
+
+
+def fit_by_default(name, *callbacks, folder=None):
+    """With the model summary, sanity check, logger, checkpoints and validation of a Trainer that sets nothing."""
+    build, shape = ZOO[name]
+    torch.manual_seed(0)
+    module = build(0.0)
+    runner = L.Trainer(max_epochs=2, accelerator="cpu", callbacks=list(callbacks), default_root_dir=folder)
+    runner.fit(module, loader([shape] * 3), loader([shape] * 2))
+    return module

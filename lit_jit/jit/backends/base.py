@@ -30,6 +30,7 @@ class Backend(ABC):
     name: str
     dynamo_options: dict[str, Any]  # for torch.compile, such as `dynamic`
     generalises = False  # whether it is known to take a size that varies, and the user has left that to Dynamo
+    takes_counters = True  # whether one graph can serve every value of an integer such as `batch_idx`
 
     def __init__(self, config: JitConfig, sink: Sink) -> None:
         self.config, self.sink = config, sink

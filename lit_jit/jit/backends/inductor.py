@@ -18,6 +18,10 @@ class TorchBackend(Backend):
     def __init__(self, config: JitConfig, sink: Sink) -> None:
         super().__init__(config, sink)
         self._compiler = _compiler(config.torch_kwargs)
+        self._compiler_for_cpu = _compiler(config.torch_kwargs)
+        if self._compiler.compiler_name == "inductor":
+            # On a CPU eager's generator is the faster one, and a backward that runs eagerly finds the same masks.
+            self._compiler_for_cpu.config.setdefault("fallback_random", True)
         self.name = self._compiler.compiler_name
         self.dynamo_options = {k: v for k, v in config.torch_kwargs.items() if k not in ("backend", "mode", "options")}
         self.generalises = self.name in ("inductor", "aot_eager") and self.dynamo_options.get("dynamic") is None
@@ -35,8 +39,9 @@ class TorchBackend(Backend):
             raise JitConfigError(f"torch.compile refuses torch_kwargs={config.torch_kwargs}: {brief(error)}") from None
 
     def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        on_cpu = all(value.is_cpu for value in inputs if isinstance(value, torch.Tensor))
         with self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext():
-            return self._compiler(graph, inputs)
+            return (self._compiler_for_cpu if on_cpu else self._compiler)(graph, inputs)
 
     @contextmanager
     def _dumping(self) -> Iterator[None]:

@@ -27,6 +27,7 @@ _ALSO_DECOMPOSED = [aten.native_layer_norm, aten.native_group_norm, aten.native_
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     dynamo_options = {"dynamic": False}
+    takes_counters = False
 
     def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         compiler = aot_autograd(

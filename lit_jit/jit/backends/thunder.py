@@ -1,9 +1,10 @@
 """Lightning Thunder, with the two mends that 0.2.6 needs on current torch."""
 
 import functools
+import itertools
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
@@ -15,7 +16,9 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.utils._pytree import tree_map
 
 from lit_jit.jit.backends.base import Backend, Sink, with_strides
+from lit_jit.jit.backends.pieces import changes_an_input, compile_in_pieces
 from lit_jit.jit.config import JitConfig
+from lit_jit.jit.dynamo import outside_checkpoints
 from lit_jit.jit.errors import JitConfigError, MissingBackendError, brief
 
 _REMOVED_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
@@ -67,6 +70,11 @@ class ThunderBackend(Backend):
             raise JitConfigError(f"Thunder refuses thunder_kwargs={config.thunder_kwargs}: {brief(error)}") from None
 
     def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        numbers = itertools.count()
+        with outside_checkpoints():  # Thunder tries operators out, and they save tensors
+            return compile_in_pieces(graph, lambda piece: self._compile_piece(piece, inputs, numbers))
+
+    def _compile_piece(self, graph: GraphModule, inputs: list[Any], numbers: Iterator[int]) -> nn.Module:
         options = dict(self.config.thunder_kwargs)
         if self.config.profile_thunder and any(getattr(value, "is_cuda", False) for value in inputs):
             from thunder.dev_utils.nvtx_profile_transform import NvtxProfileTransform
@@ -76,14 +84,15 @@ class ThunderBackend(Backend):
         with _use_lazy_graph_module(False):  # Thunder reads the generated code of the modules that it splits off
             split = compiler(graph, inputs)
         info = compiler.subgraph_infos[-1]
-        regions: list[_Region] = []
         for source, compiled in info.submodule_to_compiled_functions.items():
             executor = "thunder" if compiled.compiler.name == "THUNDER" else "inductor"
             self._operators[executor] += sum(node.op.startswith("call") for node in source.graph.nodes)
             if executor == "thunder":
+                calls = {node for node in source.graph.nodes if node.op != "placeholder"}
+                if torch.is_grad_enabled() and any(changes_an_input(node, calls) for node in calls):
+                    raise NotImplementedError("it would lose the gradient of an in-place operator")
                 name = next(name for name, child in split.named_children() if child is compiled.compiled_fn)
-                regions.append(_Region(name, compiled.compiled_fn, source, self, regions))
-                setattr(split, name, regions[-1])
+                setattr(split, name, _Region(f"thunder_{next(numbers)}", compiled.compiled_fn, source, self))
         share = self._operators["inductor"] / max(sum(self._operators.values()), 1)
         self.sink.report.details["share_of_operators_handed_to_inductor"] = round(share, 3)
         if reasons := [brief(reason.info) for reason in info.split_reasons]:
@@ -94,11 +103,10 @@ class ThunderBackend(Backend):
 class _Region(nn.Module):
     """One part of a graph that Thunder runs. Thunder compiles it at its first call, not in `compile`."""
 
-    def __init__(
-        self, name: str, jitted: Any, source: GraphModule, backend: Backend, siblings: list["_Region"]
-    ) -> None:
+    def __init__(self, name: str, jitted: Any, source: GraphModule, backend: Backend) -> None:
         super().__init__()
-        self.jitted, self.source, self.siblings = jitted, source, siblings
+        self.jitted = jitted
+        self.source = source
         self.sink, self.profile = backend.sink, backend.config.profile_thunder
         self.label = f"graph{self.sink.report.graphs}.{name}"
         self.dump = self.sink.dump_path(f"{name}.py")
@@ -127,7 +135,6 @@ class _Region(nn.Module):
             entry, *_ = thunder.compile_data(self.jitted).get_computation_and_inputs(*args)
         except Exception as error:
             self.failed = True
-            self.sink.report.graphs -= all(region.failed for region in self.siblings)
             self.sink.failed(error)
         else:
             if self.dump:

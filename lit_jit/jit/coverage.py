@@ -1,0 +1,132 @@
+"""Measures, on a real training step, which of its FLOPs run in compiled graphs and where the others run.
+
+Only the forward pass is watched. A product's backward takes a known multiple of its forward, and counts if the loss
+depends on it.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from lit_jit.jit import dynamo
+from lit_jit.jit.backward import Call
+from lit_jit.jit.flops import Flops, FlopWatcher
+from lit_jit.jit.sketch import ancestors
+
+Chain = tuple[nn.Module, ...]  # the modules that were being called, outermost first
+
+
+@dataclass
+class Work:
+    """A share of the step that ran eagerly."""
+
+    chain: Chain
+    share: float
+    cause: str | None = None  # where it had a graph, and could not use it
+
+
+@dataclass
+class _Record:
+    flops: Flops
+    chain: Chain
+    node: int | None  # the sequence number of its autograd node; None if it surely has a backward
+    compiled: bool
+    call: Call | None = None
+
+
+class Meter:
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._known = set(root.modules())
+        self._theirs = {module for module in self._known if dynamo.compiled_by_user(module)}
+        self._records: list[_Record] = []
+        self._compiled_inputs: set[int] = set()
+        self._behind_losses: set[int] | None = None
+        self._pauses = 0
+
+    def watching(self) -> FlopWatcher:
+        return FlopWatcher(self._add_eager)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._pauses += 1
+        try:
+            with _disable_current_modes():
+                yield
+        finally:
+            self._pauses -= 1
+
+    def add_graph(self, flops: Flops, inputs: Sequence[object], call: Call | None, compiled: bool) -> None:
+        """Called right after the graph has run, and under `paused`."""
+        if self._pauses == 1:
+            self._compiled_inputs.update(map(id, inputs if compiled else ()))
+            self._add(flops, compiled, call)
+
+    def add_loss(self, loss: Tensor) -> None:
+        nodes = ancestors([getattr(loss, "grad_fn", None)])
+        self._behind_losses = (self._behind_losses or set()) | {node._sequence_nr() for node in nodes}
+
+    def saw_nothing(self) -> bool:
+        return not self._records
+
+    def eager_work(self) -> list[Work]:
+        amounts = [self._amount(record) for record in self._records]
+        total = sum(amounts)
+        if not total:
+            return self._eager_parameters()
+        work = []
+        for record, amount in zip(self._records, amounts, strict=True):
+            cause = record.call.eager_because if record.call else None
+            if cause or not record.compiled:
+                work.append(Work(record.chain, amount / total, cause))
+        return work
+
+    def _add_eager(self, flops: Flops) -> None:
+        self._add(flops, compiled=False)
+
+    def _add(self, flops: Flops, compiled: bool, call: Call | None = None) -> None:
+        if dynamo.in_backward():  # an activation checkpoint's repeat too
+            return
+        node: int | None = call.node if call and call.forked else torch.autograd._get_sequence_nr() - 1
+        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+            # Inside a custom autograd function, such as a reentrant checkpoint, which has a backward of its own.
+            flops = Flops(flops.forward, 2 * flops.forward)
+            node = None if compiled else node  # compiling has used up numbers since that function's
+        chain = self._chain(sys._getframe())
+        compiled = compiled or not self._theirs.isdisjoint(chain)
+        self._records.append(_Record(flops, chain, node, compiled, call))
+
+    def _chain(self, frame: FrameType | None) -> Chain:
+        """Read from the stack, because hooks on all modules would make Dynamo compile again."""
+        chain = []
+        while frame is not None:
+            if frame.f_code is nn.Module._wrapped_call_impl.__code__:
+                module = frame.f_locals["self"]
+                if module in self._known and module is not self._root:
+                    chain.append(module)
+            frame = frame.f_back
+        return tuple(reversed(chain))
+
+    def _amount(self, record: _Record) -> int:
+        # A step that calls `loss.backward()` itself shows us no loss.
+        has_backward = self._behind_losses is None or record.node is None or record.node in self._behind_losses
+        return record.flops.forward + has_backward * record.flops.backward
+
+    def _eager_parameters(self) -> list[Work]:
+        sizes = {name: p for name, p in self._root.named_parameters() if not nn.parameter.is_lazy(p)}
+        total = sum(parameter.numel() for parameter in sizes.values())
+        if not total:
+            return [] if self._compiled_inputs else [Work((), 1.0)]
+        work = []
+        for name, parameter in sizes.items():
+            steps = name.split(".")[:-1]
+            chain = tuple(self._root.get_submodule(".".join(steps[: i + 1])) for i in range(len(steps)))
+            if id(parameter) not in self._compiled_inputs and self._theirs.isdisjoint(chain):
+                work.append(Work(chain, parameter.numel() / total))
+        return work

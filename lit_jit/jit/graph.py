@@ -1,0 +1,168 @@
+"""One compiled graph, as Dynamo calls it."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from lit_jit.jit import backward, dynamo
+from lit_jit.jit.coverage import Meter
+from lit_jit.jit.errors import CompileError
+from lit_jit.jit.flops import Flops
+from lit_jit.jit.report import ModuleReport
+from lit_jit.jit.sketch import Sketch, sketch_of
+from lit_jit.jit.tracker import Tracker
+
+
+class Owner(Protocol):
+    """The group that a graph belongs to."""
+
+    report: ModuleReport
+    tracker: Tracker
+    graph_runs: int
+    failures: list[str]  # of the backend, during the current call
+
+    def caching(self) -> AbstractContextManager[None]:
+        """Points the compiler at `cache_dir`."""
+
+    def accepts(self, graph: "CompiledGraph", inputs: Sequence[object]) -> bool:
+        """Asked before the graph's first run."""
+
+    def ran_eagerly(self, reason: str, advice: str) -> None:
+        """Some calls of a graph that compiled cannot use it."""
+
+
+class CompiledGraph:
+    def __init__(self, source: GraphModule, compiled: Callable[..., Sequence[object]], owner: Owner) -> None:
+        self.source = source
+        self.compiled = compiled
+        self.sketch = Sketch()
+        self.devices: set[torch.device] = set()
+        self.autocast: dict[str, torch.dtype | None] = {}
+        self._owner = owner
+        self._has_run = False
+        self._eager = False
+        self._draws_checked = False
+        self._differentiable = any(value.requires_grad for value in traced_outputs(source).values())
+        self._flops_by_shapes: dict[tuple, Flops] = {}
+
+    def __call__(self, *inputs: object) -> Sequence[object]:
+        if self._eager or dynamo.obstacle():
+            return self.source(*inputs)
+        meter = self._owner.tracker.meter
+        if self._has_run and meter is None:
+            self._count_run()
+            return self._run(inputs)[1]
+        # Some kernels are built at their first run, so that needs the cache too.
+        with meter.paused() if meter else nullcontext(), self._owner.caching():
+            if self._has_run or self._prepare(inputs):
+                return self._run_watched(meter, inputs)
+        return self.source(*inputs)
+
+    def _run(self, inputs: Sequence[object]) -> tuple[backward.Call | None, Sequence[object]]:
+        if self._differentiable:
+            return backward.run_forked(self, inputs)
+        return None, self.compiled(*inputs)
+
+    def _count_run(self) -> None:
+        self._owner.graph_runs += 1
+        self._owner.tracker.graph_runs += 1
+
+    def _run_watched(self, meter: Meter | None, inputs: Sequence[object]) -> Sequence[object]:
+        flops = self._flops(inputs) if meter else Flops()
+        failures = len(self._owner.failures)
+        self._owner.graph_runs += 1  # before the run, which may have side effects and then raise
+        call, outputs = self._run(inputs)
+        if len(self._owner.failures) > failures:  # a backend that compiles at the first run, and ran eagerly instead
+            self._eager = True
+            self._owner.graph_runs -= 1
+            self._owner.report.graphs -= 1
+        else:
+            self._owner.tracker.graph_runs += 1
+        if meter:
+            meter.add_graph(flops, inputs, call, compiled=not self._eager)
+        return outputs
+
+    def _prepare(self, inputs: Sequence[object]) -> bool:
+        """Whether the graph is fit to run."""
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        self.devices = {torch.device("cpu"), *(tensor.device for tensor in tensors)}
+        for kind in filter(torch.amp.is_autocast_available, {device.type for device in self.devices}):
+            self.autocast[kind] = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        if self._differentiable:
+            self.sketch = self._sketch(inputs)
+        self._eager = not self._owner.accepts(self, inputs)
+        self._has_run = True
+        return not self._eager
+
+    def _flops(self, inputs: Sequence[object]) -> Flops:
+        return self._flops_by_shapes.get(_shapes(inputs)) or self._sketch(inputs).flops
+
+    def _sketch(self, inputs: Sequence[object]) -> Sketch:
+        start = time.perf_counter()
+        sketch = sketch_of(self.source, inputs)
+        self._flops_by_shapes[_shapes(inputs)] = sketch.flops
+        self._owner.report.compile_seconds += time.perf_counter() - start
+        return sketch
+
+    def replayed(self, call: backward.Call, cause: str) -> None:
+        if cause == backward.DIFFERENTIATED_TWICE and _has_custom_function(self.source):
+            raise CompileError(
+                f"{self._owner.report.label} cannot be compiled, because {cause} and holds a custom "
+                "torch.autograd.Function. Put @torch.compiler.disable on the code that applies that function, or "
+                "leave the module out of the module_selector."
+            )
+        self._owner.ran_eagerly(cause, "Those calls run again eagerly, and the others stay compiled.")
+
+    def check_draws(self, call: backward.Call, inputs: Sequence[object], results: Sequence[object]) -> None:
+        """Gradients under another dropout mask than the loss's are wrong, so that may happen in one step only."""
+        if self._draws_checked:
+            return
+        self._draws_checked = True
+        with dynamo.outside_checkpoints():
+            compiled = backward.run_again(call, self.compiled, inputs)
+        if not all(map(_is_close, compiled, results)):
+            self._eager = True
+            self._owner.ran_eagerly(
+                "its backward has to run eagerly, which draws other random numbers than its compiled forward",
+                "This one step's gradients had another dropout mask than its loss. From now on it runs eagerly.",
+            )
+
+
+def traced_outputs(graph: GraphModule) -> dict[torch.fx.Node, Tensor]:
+    """The tensors that the graph returns or changes in place, as Dynamo saw them."""
+    returned = graph.graph.output_node().all_input_nodes
+    values = {node: node.meta.get("example_value") for node in [*returned, *graph.graph.find_nodes(op="placeholder")]}
+    tensors = {node: value for node, value in values.items() if isinstance(value, Tensor)}
+    return {node: t for node, t in tensors.items() if node in returned or (t.grad_fn is not None and t._version)}
+
+
+def returns_an_intermediate(graph: GraphModule) -> bool:
+    """Whether one output is computed from another. Autograd no longer sees that once the graph is compiled."""
+    returned = graph.graph.output_node().all_input_nodes
+    outputs = {node for node, value in traced_outputs(graph).items() if node in returned and value.requires_grad}
+    downstream: set[torch.fx.Node] = set()
+    for node in graph.graph.nodes:
+        if any(source in outputs or source in downstream for source in node.all_input_nodes):
+            downstream.add(node)
+    return bool(outputs & downstream)
+
+
+def _has_custom_function(graph: GraphModule) -> bool:
+    parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
+    return any(str(node.target) == "autograd_function_apply" for part in parts for node in part.graph.nodes)
+
+
+def _shapes(inputs: Sequence[object]) -> tuple:
+    return tuple(tuple(value.shape) for value in inputs if isinstance(value, Tensor))
+
+
+def _is_close(compiled: object, eager: object) -> bool:
+    if not isinstance(compiled, Tensor) or not isinstance(eager, Tensor) or not eager.is_floating_point():
+        return True
+    tolerance = max(1e-3, 4 * torch.finfo(eager.dtype).eps)
+    return not bool((compiled - eager).float().norm() > tolerance * eager.float().norm())

@@ -1,0 +1,174 @@
+"""Brings a LightningModule in line with the configs: which modules and steps are compiled, and by which group."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+
+from lit_jit.jit import dynamo, select, widen
+from lit_jit.jit.config import JitConfig
+from lit_jit.jit.errors import JitConfigError
+from lit_jit.jit.group import Group
+from lit_jit.jit.install import install, uninstall
+from lit_jit.jit.step import STEPS, StepGroup
+from lit_jit.jit.step_code import StepCode, read_step
+from lit_jit.jit.tracker import Tracker
+from lit_jit.jit.widen import Leftover, Widening
+
+
+@dataclass
+class Choice:
+    index: int  # of its config
+    name: str
+    module: nn.Module
+    widened: bool = False
+
+
+class Selection:
+    """Groups outlive `refresh`, so repeating it compiles nothing again."""
+
+    def __init__(self, configs: Sequence[JitConfig], tracker: Tracker) -> None:
+        self.choices: list[Choice] = []
+        self.steps: dict[str, StepGroup] = {}
+        self.widening = Widening()
+        self._configs = configs
+        self._tracker = tracker
+        self._groups: dict[Hashable, Group] = {}
+        self._code: StepCode | None = None
+        self._auto = self._first_with(select.AUTO)
+        self._coverage_before_step: float | None = None
+
+    @property
+    def groups(self) -> Iterable[Group]:
+        return self._groups.values()
+
+    @property
+    def is_auto(self) -> bool:
+        return self._auto is not None
+
+    @property
+    def modules(self) -> set[nn.Module]:
+        return {choice.module for choice in self.choices}
+
+    def refresh(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._code is None:
+            self._code = read_step(pl_module, "training_step")
+            self._tracker.takes_gradients = self._code.takes_gradients
+        # One graph would tie together what separate backward passes need apart.
+        several_passes = len(trainer.optimizers) > 1 or self._code.takes_gradients
+        self.choices = self._selected(pl_module)
+        self._choose_steps(pl_module, self._code, several_passes)
+
+        uninstall(pl_module)
+        for group in self.groups:
+            group.report.calls = {name: count for name, count in group.report.calls.items() if count}
+        for choice in self.choices:
+            group = self._group_of(choice)
+            install(choice.module, choice.name, group)
+            if not choice.widened and not self.steps:  # the others are listed from their first call on
+                group.report.calls.setdefault(choice.name, 0)
+        self._tracker.report.modules = [group.report for group in self.groups if group.report.calls]
+        if self.choices or self.steps:
+            pl_module._compiled = True  # type: ignore[assignment]
+        else:
+            vars(pl_module).pop("_compiled", None)
+
+    def widen(self, pl_module: nn.Module, found: list[Leftover], coverage: float) -> bool:
+        """Takes in what a measured step left eager. Returns whether anything has changed."""
+        if self._coverage_before_step is not None and coverage < self._coverage_before_step + 0.01:
+            self._coverage_before_step = None
+            for group in self.steps.values():
+                group.give_up("it took in nothing more")
+        if self._auto is None or coverage >= widen.ENOUGH:
+            return False
+        modules, expected = widen.worth_selecting(found, coverage)
+        loose = sum(item.share for item in found if not item.selectable and item.module not in self.modules)
+        bypassed = any(part in modules for choice in self.choices for part in choice.module.modules())
+        if not self.steps and not self.widening.step and (bypassed or (expected < widen.ENOUGH and loose > 0.02)):
+            self.widening.step = True
+            self._coverage_before_step = None if bypassed else expected
+            modules = [] if bypassed else modules
+        elif not modules:
+            return False
+        self.widening.paths += [name for name, module in pl_module.named_modules() if module in modules]
+        return True
+
+    def _first_with(self, selector: str) -> int | None:
+        return next((i for i, config in enumerate(self._configs) if config.module_selector == selector), None)
+
+    def _selected(self, pl_module: nn.Module) -> list[Choice]:
+        """What the selectors name. Under a compiled step, the blocks serve wherever the step cannot be traced."""
+        theirs = {part for m in pl_module.modules() if dynamo.compiled_by_user(m) for part in m.modules()}
+        if self._first_with(select.STEP) is not None and len(self._configs) > 1:
+            raise JitConfigError(
+                "Two configs overlap: '@step' takes in all that the step runs. "
+                "Keep it alone, or use '@auto', which leaves out what other configs select."
+            )
+        choices: list[Choice] = []
+        for index, config in enumerate(self._configs):
+            for name, module in self._named_by(config, pl_module):
+                if theirs.intersection(module.modules()):
+                    self._tracker.note(f"{name} is already compiled, so it was left alone.")
+                    continue
+                for other in choices:
+                    if other.index != index and (module in other.module.modules() or other.module in module.modules()):
+                        raise JitConfigError(
+                            f"Two configs overlap: one selects {other.name} and another {name}. "
+                            "Give each its own module_selector."
+                        )
+                choices.append(Choice(index, name, module))
+        return choices
+
+    def _named_by(self, config: JitConfig, pl_module: nn.Module) -> select.Named:
+        try:
+            return select.select(pl_module, config.module_selector)
+        except select.NothingToCompile:
+            if config.on_error == "raise" and config.module_selector not in (select.AUTO, select.STEP):
+                raise
+            return []
+
+    def _choose_steps(self, pl_module: LightningModule, code: StepCode, several_passes: bool) -> None:
+        index = self._first_with(select.STEP)
+        apart = list(self.choices) if several_passes else []
+        if self._auto is not None:
+            own = [(choice.name, choice.module) for choice in self.choices if choice.index == self._auto]
+            if self.widening.step or widen.calls_for_step(pl_module, own, code, several_passes):
+                index = self._auto
+            self.choices += self._widened(pl_module, self._auto)
+            blocks = widen.shared_blocks(pl_module, [(choice.name, choice.module) for choice in self.choices])
+            apart = [c for c in self.choices if several_passes or c.index != index or c.module in blocks]
+        self.steps = {}
+        if index is None or dynamo.compiled_by_user(pl_module):
+            return
+        compiled_by_user = [module for module in pl_module.modules() if dynamo.compiled_by_user(module)]
+        for name in STEPS:
+            if name not in self._groups:
+                self._groups[name] = StepGroup(self._configs[index], pl_module, name, self._tracker, self.is_auto)
+            group = self._groups[name]
+            assert isinstance(group, StepGroup)
+            group.keep_apart([choice.module for choice in apart] + compiled_by_user)
+            group.inside = [choice.module for choice in self.choices if choice not in apart]
+            self.steps[name] = group
+
+    def _widened(self, pl_module: nn.Module, index: int) -> list[Choice]:
+        taken = self.modules
+        found = widen.other_networks(pl_module, taken)
+        for path in self.widening.paths:
+            with suppress(AttributeError):  # a checkpoint's path, in a model that has changed since
+                found += select.blocks_or_whole(path, pl_module.get_submodule(path))
+        of_others = {part for choice in self.choices if choice.index != index for part in choice.module.modules()}
+        choices = []
+        for name, module in found:
+            if module not in of_others and widen.is_free(module, taken):
+                choices.append(Choice(index, name, module, widened=True))
+                taken.add(module)
+        return choices
+
+    def _group_of(self, choice: Choice) -> Group:
+        key = (choice.index, choice.widened, select.structure(choice.module))
+        if key not in self._groups:
+            kind = type(choice.module).__name__
+            self._groups[key] = Group(self._configs[choice.index], kind, choice.name, self._tracker, choice.widened)
+        return self._groups[key]

@@ -1,0 +1,32 @@
+"""What all the groups of one callback share."""
+
+import warnings
+from dataclasses import dataclass, field
+
+from lit_jit.jit.coverage import Meter
+from lit_jit.jit.report import JitReport, ModuleReport
+
+
+@dataclass
+class Tracker:
+    report: JitReport = field(default_factory=JitReport)
+    rank: int = 0
+    graph_runs: int = 0
+    odd_calls: int = 0  # those that had a graph to run, or could have had one, and ran eagerly
+    meter: Meter | None = None  # while a training step is being measured
+    takes_gradients: bool = False  # whether the training step calls torch.autograd.grad or the like
+    warned: set[str] = field(default_factory=set)
+
+    def warn(self, cause: str, message: str) -> None:
+        """One cause, one warning."""
+        if cause not in self.warned:
+            self.warned.add(cause)
+            warnings.warn(f"JitTransform: {message}", stacklevel=2)
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+
+    def include(self, entry: ModuleReport) -> None:
+        if not any(entry is listed for listed in self.report.modules):
+            self.report.modules.append(entry)

@@ -1,0 +1,153 @@
+"""Runs a module eagerly and compiled, on throwaway copies of it and its inputs, and compares the results."""
+
+import copy
+import dataclasses
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from lit_jit.jit import dynamo
+from lit_jit.jit.random_state import RandomState
+
+Runner = Callable[[nn.Module, tuple, dict[str, Any]], Any]
+Result = dict[str, Tensor]
+
+_TOLERANCE_FULL, _TOLERANCE_HALF = 2e-3, 3e-2
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class Trial:
+    def __init__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], eager: Runner) -> None:
+        self.original = (module, args, kwargs)
+        self.eager = eager
+        tensors = tensors_in([list(module.parameters()), args, kwargs])
+        self.device = tensors[0].device if tensors else torch.device("cpu")
+        self.half = torch.is_autocast_enabled(self.device.type) or any(t.dtype in _HALF for t in tensors)
+        self.dropout = True
+        self.random = False  # whether eager draws random numbers
+        self.draws_alike = True  # whether the compiled code leaves the same random state
+
+    def forked_rng(self) -> AbstractContextManager[None]:
+        return RandomState([self.device]).restored()
+
+    def mismatch(self, compiled: Runner) -> str | None:
+        before = RandomState([self.device])
+        with before.restored():
+            expected = self._run(self.eager)[0]
+            self.random = not before.is_current()
+            after = RandomState([self.device])
+        with before.restored():
+            actual = self._run(compiled)[0]
+            self.draws_alike = after.is_current()
+        exact, tolerance = expected, _TOLERANCE_FULL
+        if self.half or (self.device.type == "cuda" and torch.backends.cudnn.allow_tf32):
+            # Rounding differs between the two, so each is measured against full precision.
+            with self.forked_rng(), torch.autocast(self.device.type, enabled=False):
+                exact, tolerance = self._run(self.eager, widen=True)[0], _TOLERANCE_HALF
+        if actual.keys() != expected.keys():
+            return f"{', '.join(sorted(actual.keys() ^ expected.keys()))} exists in only one of eager and compiled"
+        # A gradient that is zero in theory is all rounding, so it is judged against the others.
+        floor = 1e-2 * max((_norm(t) for name, t in exact.items() if name.startswith("gradient")), default=0.0)
+        for name, value in exact.items():
+            if actual[name].shape != value.shape:
+                return f"{name} has shape {tuple(actual[name].shape)}, and {tuple(value.shape)} in eager"
+            scale = max(_norm(value), floor if name.startswith("gradient") else 0.0, 1e-30)
+            error = _norm(actual[name] - value) / scale
+            finite = torch.equal(actual[name].isfinite(), expected[name].isfinite())
+            if not finite or error > tolerance + 3 * _norm(expected[name] - value) / scale:
+                return f"{name} differs from eager by {error:.2g} of its size"
+        return None
+
+    def seconds(self, runner: Runner) -> float:
+        return min(self._run(runner)[1] for _ in range(3))
+
+    def _run(self, runner: Runner, widen: bool = False) -> tuple[Result, float]:
+        copies: dict[int, Any] = {}
+        module, args, kwargs = _clone(self.original, copies, widen)
+        if not self.dropout:
+            for part in module.modules():
+                part.training &= hasattr(part, "running_mean")  # batch statistics are not random
+        leaves = {f"gradient of input {i}": t for i, t in enumerate(tensors_in([args, kwargs]))}
+        leaves |= {f"gradient of {name}": p for name, p in module.named_parameters()}
+        leaves = {name: t for name, t in leaves.items() if t.requires_grad}
+        start = self._now()
+        outputs = tensors_in(runner(module, args, kwargs))
+        seconds = self._now() - start
+        result = {f"output {i}": t for i, t in enumerate(outputs)}
+        outputs = [t for t in outputs if t.requires_grad]
+        if outputs and leaves:
+            generator = torch.Generator().manual_seed(0)
+            directions = [torch.randn(t.shape, generator=generator).to(t) for t in outputs]
+            start = self._now()
+            with torch.autocast(self.device.type, enabled=False):
+                gradients = torch.autograd.grad(outputs, list(leaves.values()), directions, materialize_grads=True)
+            seconds += self._now() - start
+            result |= zip(leaves, gradients, strict=True)
+        result |= {f"buffer {name}": t for name, t in module.named_buffers()}
+        return {
+            name: t.detach().to_dense().to(torch.result_type(t, torch.ones(1))) for name, t in result.items()
+        }, seconds
+
+    def _now(self) -> float:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(tensor.nan_to_num(0, 0, 0).norm())
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found = []
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            found += tensors_in(vars(leaf))
+    return found
+
+
+def _clone(value: Any, copies: dict[int, Any], widen: bool) -> Any:
+    """Copy tensors and whatever holds them. `deepcopy` refuses activations and FSDP modules, and copies configs."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, Tensor):
+        wanted = value.requires_grad
+        data = dynamo.copy_with_strides(value.detach())
+        data = data.float() if widen and value.dtype in _HALF else data
+        if isinstance(value, nn.Parameter):
+            copies[id(value)] = nn.Parameter(data, wanted)
+        else:  # not a leaf, so that the module may change it in place
+            copies[id(value)] = dynamo.copy_with_strides(data.requires_grad_()) if wanted else data
+    elif isinstance(value, tuple):
+        items = [_clone(item, copies, widen) for item in value]
+        copies[id(value)] = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    elif isinstance(value, list):
+        copies[id(value)] = [_clone(item, copies, widen) for item in value]
+    elif isinstance(value, dict):
+        copies[id(value)] = mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = _clone(item, copies, widen)
+    elif _is_stateful(value):
+        copies[id(value)] = twin = object.__new__(type(value))
+        vars(twin).update({key: _clone(item, copies, widen) for key, item in vars(value).items()})
+        vars(twin).pop("_compiled_call_impl", None)
+    else:
+        return value
+    return copies[id(value)]
+
+
+def _is_stateful(value: Any) -> bool:
+    if isinstance(value, nn.Module):
+        return not hasattr(type(value), "trainer")  # a reference back to the LightningModule is not part of the block
+    if isinstance(value, type) or not hasattr(value, "__dict__") or callable(value):
+        return False
+    return (
+        hasattr(value, "update") and not hasattr(value, "to_dict") or bool(tensors_in(vars(value)))
+    )  # caches, not configs

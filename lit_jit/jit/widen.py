@@ -1,0 +1,117 @@
+"""How "@auto" goes beyond the blocks: first by the look of the LightningModule, then by what a step really ran."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from lit_jit.jit import dynamo, select
+from lit_jit.jit.coverage import Work
+from lit_jit.jit.select import Named
+from lit_jit.jit.step_code import StepCode
+
+ENOUGH = 0.9  # the coverage at which nothing more is compiled
+_AIM = 0.97  # once it widens, it goes far enough that other batches stay above that
+_WORTH_A_COMPILE = 0.01
+_LARGE_NETWORK = 0.1  # of all parameters
+
+
+@dataclass
+class Leftover:
+    """Eager work, by the module that would have to be selected for it. `module` is None for the step's own code."""
+
+    module: nn.Module | None
+    share: float = 0.0
+    selectable: bool = False  # if not, it is selected already, or only the code between its selected parts is left
+    cause: str | None = None
+
+
+@dataclass
+class Widening:
+    """What measuring has added."""
+
+    paths: list[str] = field(default_factory=list)
+    step: bool = False
+
+
+def shared_blocks(pl_module: nn.Module, selected: Named) -> list[nn.Module]:
+    """The selected modules that a graph of the whole step would compile again for each."""
+    inner = {module for _, module in select.inner_modules(pl_module)}
+    layered = [module for _, module in selected if select.has_layers(module)]
+    repeats = Counter(map(select.structure, layered))
+    return [module for module in layered if module not in inner or repeats[select.structure(module)] > 1]
+
+
+def calls_for_step(pl_module: nn.Module, selected: Named, code: StepCode, several_passes: bool) -> bool:
+    """Whether the step is plainly the only thing worth compiling."""
+    if not selected:
+        return True
+    if shared_blocks(pl_module, selected):
+        return False
+    if select.has_single_network(pl_module):
+        loose_layers = len(selected) > 1  # the members of a ModuleDict or ModuleList
+    else:
+        has_parameters = any(True for _ in pl_module.parameters(recurse=False))
+        loose_layers = has_parameters or not all(select.has_layers(module) for _, module in selected)
+    return (loose_layers and not several_passes) or any(_is_bypassed(*item, code) for item in selected)
+
+
+def _is_bypassed(path: str, module: nn.Module, code: StepCode) -> bool:
+    """Whether the step reaches into the module, as in `self.model.encode(x)` or `self.model.encoder(x)`."""
+    attribute = path.rpartition(".")[2]
+    names = [following for first, following in code.chains if first == attribute and following]
+    ways_in = [name for name in names if name == "forward" or not hasattr(nn.Module, name)]
+    return any(callable(getattr(module, name, None)) for name in ways_in)
+
+
+def other_networks(pl_module: nn.Module, taken: Collection[nn.Module]) -> Named:
+    """Large networks beside the inner module, such as a teacher. One that is never called costs nothing."""
+    large = _LARGE_NETWORK * select.size([pl_module])
+    children = [(name, child) for name, child in pl_module.named_children() if select.has_layers(child)]
+    networks = [(name, child) for name, child in children if select.size([child]) >= large and is_free(child, taken)]
+    return [block for name, child in networks for block in select.blocks_or_whole(name, child)]
+
+
+def is_free(module: nn.Module, taken: Collection[nn.Module]) -> bool:
+    """Whether compiling the module would take in nothing that is selected, or better left alone."""
+    return not any(part in taken or _is_special(part) for part in module.modules())
+
+
+def _is_special(module: nn.Module) -> bool:
+    is_metric = any(kind.__module__.startswith("torchmetrics.") for kind in type(module).__mro__)
+    return is_metric or isinstance(module, torch.jit.ScriptModule) or dynamo.compiled_by_user(module)
+
+
+def leftovers(work: Iterable[Work], taken: Collection[nn.Module]) -> list[Leftover]:
+    """Largest first."""
+    shares: defaultdict[tuple, float] = defaultdict(float)
+    for item in work:
+        shares[item.chain, item.cause] += item.share
+    found: dict[tuple, Leftover] = {}
+    for (chain, cause), share in shares.items():
+        owner, selectable = _owner(chain, taken)
+        found.setdefault((owner, cause), Leftover(owner, 0.0, selectable and not cause, cause)).share += share
+    return sorted(found.values(), key=lambda leftover: -leftover.share)
+
+
+def _owner(chain: tuple[nn.Module, ...], taken: Collection[nn.Module]) -> tuple[nn.Module | None, bool]:
+    for module in chain:
+        if module in taken or _is_special(module):
+            return module, False
+        if is_free(module, taken) and select.is_callable(module):
+            return module, True
+    return (chain[-1] if chain else None), False
+
+
+def worth_selecting(found: list[Leftover], coverage: float) -> tuple[list[nn.Module], float]:
+    """The modules to add, and the coverage that they would give."""
+    modules = []
+    for leftover in found:
+        if coverage >= _AIM or leftover.share < _WORTH_A_COMPILE:
+            break
+        if leftover.module is not None and leftover.selectable:
+            modules.append(leftover.module)
+            coverage += leftover.share
+    return modules, coverage
