@@ -12,6 +12,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
@@ -47,6 +48,8 @@ class Turns(L.Callback):
     def _hand_over(self, result: object) -> None:
         self._pipe.send(result)
         self._turn_length = self._pipe.recv()
+        if self._turn_length is None:
+            raise SystemExit
         self._seconds = []
 
 
@@ -82,9 +85,12 @@ def take_turns(contenders: Mapping[str, Callable[[Turns], None]], rounds: int, s
                     pipes[name].send(seconds)
                     results[name].turns.append(_receive(name, pipes[name]))
         finally:
+            for pipe in pipes.values():
+                with suppress(OSError):
+                    pipe.send(None)
             for process in processes:
+                process.join(30)
                 process.kill()
-                process.join()
     return results
 
 

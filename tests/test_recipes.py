@@ -38,8 +38,10 @@ def test_every_backend_trains_to_eagers_weights(backend, tiny, capsys):
     eager, compiled = (run_recipe(squad, [*tiny, *SGD, "--jit", jit, "val_fraction=0"]) for jit in ("off", backend))
     assert_same_state(weights(compiled), weights(eager))
     report = summary(compiled)["jit"]
-    assert (report["graphs"], report["fallbacks"], report["graph_breaks"], report["recompiles"]) == (1, 0, 0, 0)
-    assert f"Run folder: {compiled}" in capsys.readouterr().out
+    blocks = report["modules"][0]
+    assert (blocks["graphs"], blocks["recompiles"], report["fallbacks"], report["graph_breaks"]) == (1, [], 0, 0)
+    assert report["compiled_steps"] == report["steps"] and report["coverage"] >= 0.9
+    assert f"coverage {report['coverage']:.0%}.\nRun folder: {compiled}" in capsys.readouterr().out
 
 
 def test_devices_and_nodes_give_one_folder_and_the_same_weights(tiny, tmp_path):

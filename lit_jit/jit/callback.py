@@ -80,31 +80,31 @@ class JitTransform(namespaces.Callback):
         self._forget()
 
     @override
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for config in self._configs:
             check_accumulation(config, trainer.accumulate_grad_batches, pl_module.device)
         with suppress(JitConfigError):  # another callback may yet add the modules; the next hook insists
             self._install(trainer, pl_module)
 
     @override
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict) -> None:  # type: ignore[override]
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict) -> None:
         # A resumed run then compiles from its first step what this one does, and so rounds alike.
         if self._selection.widening != Widening():
             checkpoint[_WIDENING_KEY] = dataclasses.asdict(self._selection.widening)
 
     @override
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict) -> None:  # type: ignore[override]
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict) -> None:
         if _WIDENING_KEY in checkpoint:
             self._adopt(trainer, pl_module)
             self._selection.widening = Widening(**checkpoint[_WIDENING_KEY])
 
     @override
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:  # type: ignore[override]
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._tracker.meter is not None:
             self._tracker.meter.add_loss(loss)
 
     @override
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:  # type: ignore[override]
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._release()
 
     def _on_stage_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lit_jit.jit import dynamo
-from lit_jit.jit.backward import Call
+from lit_jit.jit.backward.replay import Call
 from lit_jit.jit.flops import Flops, FlopWatcher
 from lit_jit.jit.sketch import ancestors
 
@@ -93,7 +93,7 @@ class Meter:
     def _add(self, flops: Flops, compiled: bool, call: Call | None = None) -> None:
         if dynamo.in_backward():  # an activation checkpoint's repeat too
             return
-        node: int | None = call.node if call and call.forked else torch.autograd._get_sequence_nr() - 1
+        node: int | None = call.node if call and call.outputs else torch.autograd._get_sequence_nr() - 1
         if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
             # Inside a custom autograd function, such as a reentrant checkpoint, which has a backward of its own.
             flops = Flops(flops.forward, 2 * flops.forward)

@@ -18,7 +18,7 @@ class _Log:
     """Stands in for `self.log`. Traced, it only notes its arguments, so the graph goes on, even in a loop."""
 
     def __init__(self) -> None:
-        self.waiting: list[tuple[tuple, dict[str, object]]] = []
+        self.waiting: list[tuple[tuple, dict]] = []
         self.alone = True
         self.module: LightningModule | None = None
 

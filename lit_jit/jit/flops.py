@@ -53,7 +53,7 @@ _FORMULAS: dict[object, Callable[..., int]] = {
     aten.addmv: lambda bias, matrix, vector: 2 * matrix.numel(),
 }
 # Where the two factors of a product stand among its arguments, if not first.
-_FIRST_FACTOR = {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1}
+_FIRST_FACTOR: dict[object, int] = {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1}
 
 
 def _count(operator: object, args: tuple, kwargs: Mapping[str, object], output: object) -> Flops:

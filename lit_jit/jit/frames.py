@@ -11,11 +11,11 @@ import logging
 import re
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 from unittest.mock import patch
 
 import torch
@@ -117,7 +117,8 @@ class FrameCompiler:
         given = {"isolate_recompiles": True, **options, "nopython": options.get("fullgraph", False)}
         context = torch._dynamo.optimize(backend, **{name: value for name, value in given.items() if name in known})
         if hasattr(context, "callback"):  # it has none where the user has disabled Dynamo
-            self._torchdynamo_orig_backend = context.callback  # Dynamo follows this name to tell backends apart
+            # Dynamo follows this name to tell backends apart.
+            self._torchdynamo_orig_backend = cast("Callable[..., ConvertFrameReturn]", context.callback)
             context.callback = self
         name = f"lit_jit_entry_{next(_serial)}"
         code = _enter.__code__.replace(co_name=name, co_qualname=name)
@@ -236,9 +237,9 @@ class FrameCompiler:
         self._compiles[code] += 1
 
 
-def _custom_forwards(base: type = torch.autograd.Function) -> frozenset[types.CodeType]:
+def _custom_forwards(base: type[torch.autograd.Function] = torch.autograd.Function) -> frozenset[types.CodeType]:
     found: set[types.CodeType] = set()
-    for kind in type.__subclasses__(base):
+    for kind in base.__subclasses__():
         forward = getattr(kind, "forward", None)
         found |= _custom_forwards(kind)
         if isinstance(forward, types.FunctionType) and not _lies_in("torch/_functorch", forward.__code__.co_filename):
@@ -272,7 +273,7 @@ def _package_roots() -> list[Path]:
     import pytorch_lightning
     import torchmetrics
 
-    return [Path(package.__file__).parents[1] for package in (lightning, pytorch_lightning, torchmetrics)]
+    return [Path(inspect.getfile(package)).parents[1] for package in (lightning, pytorch_lightning, torchmetrics)]
 
 
 def _not_about_failing(record: logging.LogRecord) -> bool:
@@ -280,7 +281,7 @@ def _not_about_failing(record: logging.LogRecord) -> bool:
     return record.levelno != logging.WARNING or "WON'T CONVERT" not in record.getMessage()
 
 
-def _located(reason: object, stack: list[tuple[str | None, int | None]]) -> str:
+def _located(reason: object, stack: Sequence[tuple[str | None, int | None]]) -> str:
     """The reason, at the innermost line that is the user's."""
     libraries = f"torch|lit_jit/jit|{_STATEFUL}|{_BOOKKEEPING}"
     places = [f"{file}:{line}" for file, line in stack if file and not _lies_in(libraries, file)]

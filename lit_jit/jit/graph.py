@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from lit_jit.jit import backward, dynamo
+from lit_jit.jit import dynamo
+from lit_jit.jit.backward import replay
+from lit_jit.jit.backward.direct import Direct, can_hold_inputs
+from lit_jit.jit.backward.fork import run_forked
+from lit_jit.jit.backward.replay import Call, Setting
 from lit_jit.jit.coverage import Meter
 from lit_jit.jit.errors import CompileError
 from lit_jit.jit.flops import Flops
@@ -40,37 +44,41 @@ class CompiledGraph:
     def __init__(self, source: GraphModule, compiled: Callable[..., Sequence[object]], owner: Owner) -> None:
         self.source = source
         self.compiled = compiled
-        self.sketch = Sketch()
-        self.devices: set[torch.device] = set()
-        self.autocast: dict[str, torch.dtype | None] = {}
+        self.setting: Setting  # from the first run on
         self._owner = owner
         self._has_run = False
+        self._direct: Direct | None = None
+        self._inspected = False
         self._eager = False
         self._draws_checked = False
         self._differentiable = any(value.requires_grad for value in traced_outputs(source).values())
         self._flops_by_shapes: dict[tuple, Flops] = {}
 
-    def __call__(self, *inputs: object) -> Sequence[object]:
+    def run(self, *inputs: object) -> Sequence[object]:
         if self._eager or dynamo.obstacle():
             return self.source(*inputs)
-        meter = self._owner.tracker.meter
+        owner = self._owner
+        meter = owner.tracker.meter
         if self._has_run and meter is None:
-            self._count_run()
+            owner.graph_runs += 1
+            owner.tracker.graph_runs += 1
             return self._run(inputs)[1]
         # Some kernels are built at their first run, so that needs the cache too.
-        with meter.paused() if meter else nullcontext(), self._owner.caching():
+        with meter.paused() if meter else nullcontext(), owner.caching():
             if self._has_run or self._prepare(inputs):
                 return self._run_watched(meter, inputs)
         return self.source(*inputs)
 
-    def _run(self, inputs: Sequence[object]) -> tuple[backward.Call | None, Sequence[object]]:
-        if self._differentiable:
-            return backward.run_forked(self, inputs)
-        return None, self.compiled(*inputs)
+    def _run(self, inputs: Sequence[object]) -> tuple[Call | None, Sequence[object]]:
+        if not self._differentiable:
+            return None, self.compiled(*inputs)
+        if self._direct is not None and can_hold_inputs():
+            return self._direct.run(inputs)
+        return run_forked(self, inputs, None if self._inspected else self._inspect)
 
-    def _count_run(self) -> None:
-        self._owner.graph_runs += 1
-        self._owner.tracker.graph_runs += 1
+    def _inspect(self, inputs: Sequence[object], results: Sequence[object]) -> None:
+        self._inspected = True
+        self._direct = Direct.if_it_fits(self, inputs, results)
 
     def _run_watched(self, meter: Meter | None, inputs: Sequence[object]) -> Sequence[object]:
         flops = self._flops(inputs) if meter else Flops()
@@ -89,12 +97,7 @@ class CompiledGraph:
 
     def _prepare(self, inputs: Sequence[object]) -> bool:
         """Whether the graph is fit to run."""
-        tensors = [value for value in inputs if isinstance(value, Tensor)]
-        self.devices = {torch.device("cpu"), *(tensor.device for tensor in tensors)}
-        for kind in filter(torch.amp.is_autocast_available, {device.type for device in self.devices}):
-            self.autocast[kind] = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        if self._differentiable:
-            self.sketch = self._sketch(inputs)
+        self.setting = Setting(inputs, self._sketch(inputs) if self._differentiable else Sketch())
         self._eager = not self._owner.accepts(self, inputs)
         self._has_run = True
         return not self._eager
@@ -109,8 +112,8 @@ class CompiledGraph:
         self._owner.report.compile_seconds += time.perf_counter() - start
         return sketch
 
-    def replayed(self, call: backward.Call, cause: str) -> None:
-        if cause == backward.DIFFERENTIATED_TWICE and _has_custom_function(self.source):
+    def replayed(self, cause: str) -> None:
+        if cause == replay.DIFFERENTIATED_TWICE and _has_custom_function(self.source):
             raise CompileError(
                 f"{self._owner.report.label} cannot be compiled, because {cause} and holds a custom "
                 "torch.autograd.Function. Put @torch.compiler.disable on the code that applies that function, or "
@@ -118,13 +121,13 @@ class CompiledGraph:
             )
         self._owner.ran_eagerly(cause, "Those calls run again eagerly, and the others stay compiled.")
 
-    def check_draws(self, call: backward.Call, inputs: Sequence[object], results: Sequence[object]) -> None:
+    def check_draws(self, call: Call, inputs: Sequence[object], results: Sequence[object]) -> None:
         """Gradients under another dropout mask than the loss's are wrong, so that may happen in one step only."""
         if self._draws_checked:
             return
         self._draws_checked = True
         with dynamo.outside_checkpoints():
-            compiled = backward.run_again(call, self.compiled, inputs)
+            compiled = replay.run_again(call, self.compiled, inputs)
         if not all(map(_is_close, compiled, results)):
             self._eager = True
             self._owner.ran_eagerly(

@@ -158,11 +158,7 @@ class Group:
             self.failed(error)
             return self._without_graph(graph)
         self.report.graphs += 1
-
-        def run(*inputs: object) -> object:
-            return compiled(*inputs)
-
-        return run
+        return compiled.run
 
     def _without_graph(self, graph: GraphModule) -> Forward:
         return graph.forward

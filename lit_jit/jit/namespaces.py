@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from typing import TYPE_CHECKING
 
 from lightning_utilities.core import rank_zero
 
@@ -16,8 +17,12 @@ _default_logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
 rank_zero.log = _users_logger if _IMPORTED_BY_USER else _default_logger
 
 
-class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    """Each Trainer checks for its own package's class."""
+if TYPE_CHECKING:  # the hooks of the two classes differ in nothing but their types' packages
+    from lightning.pytorch import Callback
+else:
+
+    class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        """Each Trainer checks for its own package's class."""
 
 
 def follow(trainer: object) -> None:

@@ -1,0 +1,106 @@
+"""For a graph that is one autograd node with one differentiable output: the node itself makes the choice.
+
+A fork is a second Python node, which adds a fifth to the host time of a small block.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from lit_jit.jit.backward import replay
+from lit_jit.jit.backward.replay import Call, Gradients, Graph, as_tensor
+
+
+class _Node(Protocol):
+    call: Call
+    versions: list[int]
+    needs_input_grad: tuple[bool, ...]
+
+
+class Direct:
+    """Stands in for the class of the compiled node, which is where autograd looks for `backward`."""
+
+    vjp = staticmethod(torch.autograd.Function.vjp)
+
+    def __init__(self, graph: Graph, position: int, output: Tensor, order: list[int]) -> None:
+        self._graph = graph
+        self._outputs = (position,)
+        self._slot = output.output_nr
+        self._order = order  # of the trained inputs, as the node has them
+        self._original = output.grad_fn._forward_cls  # type: ignore[union-attr]
+        self.boxed_grads_call = getattr(self._original, "boxed_grads_call", False)
+
+    @classmethod
+    def if_it_fits(cls, graph: Graph, inputs: Sequence[object], results: Sequence[object]) -> "Direct | None":
+        """From the compiled graph's own results in one call."""
+        sketch = graph.setting.sketch
+        outputs = {i: result for i, result in enumerate(results) if isinstance(result, Tensor) and result.requires_grad}
+        if len(outputs) != 1 or sketch.changed_inputs or sketch.cut_off:
+            return None
+        ((position, output),) = outputs.items()
+        if output.grad_fn is None or not hasattr(getattr(output.grad_fn, "_forward_cls", None), "_aot_id"):
+            return None
+        ours: list[tuple] = [get_gradient_edge(as_tensor(inputs[i]))[:2] for i in graph.setting.trained]
+        theirs = [edge for edge in output.grad_fn.next_functions if edge[0] is not None]
+        if len(ours) != len(theirs) or set(ours) != set(theirs):
+            return None
+        return cls(graph, position, output, [ours.index(edge) for edge in theirs])
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._original, name)
+
+    def run(self, inputs: Sequence) -> tuple[Call, Sequence[object]]:
+        graph = self._graph
+        call = replay.start_call(graph, inputs)
+        results: Sequence = graph.compiled(*inputs)
+        call.outputs = self._outputs
+        node = results[self._outputs[0]].grad_fn
+        call.node = node._sequence_nr()
+        node.call = call
+        node.versions = [inputs[i]._version for i in graph.setting.activations]
+        node._forward_cls = self
+        node.materialize_grads = False
+        return call, results
+
+    def backward(self, node: _Node, *arguments: list[Tensor | None]) -> Gradients:
+        call = node.call
+        gradients: Sequence = arguments[0] if self.boxed_grads_call else arguments
+        keeps_graph = replay.keeps_graph()
+        if gradients[self._slot] is None:
+            call.partly_done |= not keeps_graph
+            return (None,) * len(node.needs_input_grad)
+        if keeps_graph or call.partly_done or call.eager_because or torch.is_grad_enabled():
+            if call.inputs and self._goes_eager(node):
+                return self._eager_gradients(node, gradients[self._slot])
+        else:
+            call.inputs = ()
+        return self._original.backward(node, *arguments)
+
+    def _goes_eager(self, node: _Node) -> bool:
+        call = node.call
+        if call.eager_because is None:
+            if torch.is_grad_enabled():
+                call.go_eager(replay.DIFFERENTIATED_TWICE)
+            elif call.partly_done:
+                call.go_eager(replay.IN_PARTS)
+            elif replay.overwrites_what_it_saved(self._original):
+                call.go_eager(replay.RETAINED)
+        return call.eager_because is not None
+
+    def _eager_gradients(self, node: _Node, gradient: Tensor) -> Gradients:
+        call = node.call
+        if node.versions != [as_tensor(call.inputs[i])._version for i in self._graph.setting.activations]:
+            raise call.changed_input()
+        found = replay.eager_gradients(call, call.inputs, (gradient,))
+        if not replay.keeps_graph():
+            call.inputs = ()
+        in_order = (found[i] for i in self._order)
+        return tuple(next(in_order) if needed else None for needed in node.needs_input_grad)
+
+
+def can_hold_inputs() -> bool:
+    """An activation checkpoint, or offloading, has to see all that is kept for the backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is None

@@ -1,0 +1,134 @@
+"""Runs a compiled call again eagerly, from its saved inputs and random state, to get its gradients."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from lit_jit.jit import dynamo
+from lit_jit.jit.errors import CompileError
+from lit_jit.jit.random_state import RandomState
+from lit_jit.jit.sketch import Sketch
+
+Gradients = tuple[Tensor | None, ...]
+
+DIFFERENTIATED_TWICE = "it is differentiated twice (create_graph=True, as in a gradient penalty)"
+RETAINED = "its backward runs more than once (retain_graph=True)"
+IN_PARTS = "its outputs are backpropagated in separate backward calls"
+
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+class Setting:
+    """What all calls of one graph have in common, since Dynamo's guards hold them to it."""
+
+    def __init__(self, inputs: Sequence[object], sketch: Sketch) -> None:
+        tensors = {i: value for i, value in enumerate(inputs) if isinstance(value, Tensor)}
+        self.sketch = sketch
+        self.grad_enabled = torch.is_grad_enabled()
+        self.devices = {torch.device("cpu"), *(tensor.device for tensor in tensors.values())}
+        self.autocast = {
+            kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            for kind in filter(torch.amp.is_autocast_available, {device.type for device in self.devices})
+        }
+        # The rest are positions among the inputs.
+        self.trained = [i for i, tensor in tensors.items() if tensor.requires_grad]
+        self.overwritten = [i for i in sketch.changed_inputs if tensors[i].grad_fn is not None]
+        self.activations = [
+            i
+            for i, tensor in tensors.items()
+            if not isinstance(tensor, nn.Parameter) and i not in sketch.running_totals and not tensor.is_inference()
+        ]
+
+
+class Graph(Protocol):
+    source: GraphModule
+    compiled: Callable[..., Sequence[object]]
+    setting: Setting
+
+    def replayed(self, cause: str) -> None:
+        """Told before a call runs again eagerly."""
+
+    def check_draws(self, call: "Call", inputs: Sequence[object], results: Sequence[object]) -> None:
+        """Given the eager results of a call that draws random numbers."""
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One run of a compiled graph that autograd may come back to."""
+
+    graph: Graph
+    inputs: Sequence[object]
+    random: RandomState | None
+    outputs: Sequence[int] = ()  # those with gradients, counting the overwritten inputs after the graph's own
+    node: int | None = None  # the sequence number of the autograd node behind them
+    partly_done: bool = False  # a backward has freed what was saved, yet left some outputs out
+    eager_because: str | None = None
+
+    def go_eager(self, cause: str) -> None:
+        self.eager_because = cause
+        self.graph.replayed(cause)
+
+    def changed_input(self) -> CompileError:
+        return CompileError(
+            f"A compiled call must run again eagerly because {self.eager_because}, but one of its inputs has since "
+            "been changed in place. Write `x = x + y` for `x += y` there, or leave the module out of the selection."
+        )
+
+
+def start_call(graph: Graph, inputs: Sequence[object]) -> Call:
+    setting = graph.setting
+    return Call(graph, inputs, RandomState(setting.devices) if setting.sketch.random else None)
+
+
+def overwrites_what_it_saved(function: type[torch.autograd.Function]) -> bool:
+    metadata = getattr(function, "metadata", None)
+    return bool(getattr(metadata, "bw_donated_idxs", None))
+
+
+def eager_gradients(call: Call, inputs: Sequence[object], gradients: Gradients) -> Gradients:
+    """Takes the gradients of `call.outputs`, and gives those of the trained inputs."""
+    create_graph = torch.is_grad_enabled()
+    trained = call.graph.setting.trained
+    inputs = list(inputs)
+    with torch.enable_grad():
+        # New nodes, or an input that was computed from another would add to that one's gradient twice.
+        for i in trained:
+            tensor = as_tensor(inputs[i])
+            inputs[i] = tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
+    results = run_again(call, call.graph.source, inputs)
+    if call.random is not None:
+        call.graph.check_draws(call, inputs, results)
+    pairs = zip((as_tensor(results[i]) for i in call.outputs), gradients, strict=True)
+    wanted = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
+    if not wanted:
+        return (None,) * len(trained)
+    outputs, directions = zip(*wanted, strict=True)
+    sources = [as_tensor(inputs[i]) for i in trained]
+    return torch.autograd.grad(outputs, sources, directions, create_graph=create_graph, allow_unused=True)
+
+
+def run_again(call: Call, function: Callable[..., Sequence[object]], inputs: Sequence[object]) -> list[object]:
+    """Runs as the call did, and leaves the model's buffers and the random state as they are."""
+    setting = call.graph.setting
+    written = {*setting.sketch.changed_inputs, *setting.sketch.running_totals}
+    if setting.sketch.gradients_reach is None:
+        written = {i for i, value in enumerate(inputs) if isinstance(value, Tensor) and not value.requires_grad}
+    with torch.enable_grad():
+        arguments = [dynamo.copy_with_strides(as_tensor(x)) if i in written else x for i, x in enumerate(inputs)]
+    with ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(setting.grad_enabled))
+        if call.random is not None:
+            stack.enter_context(call.random.restored())
+        for device_type, dtype in setting.autocast.items():
+            stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False))
+        return [*function(*arguments), *(arguments[i] for i in setting.overwritten)]
+
+
+def as_tensor(value: object) -> Tensor:
+    assert isinstance(value, Tensor)
+    return value
