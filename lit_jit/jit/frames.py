@@ -45,6 +45,8 @@ _SETTINGS = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
     # DDP overlaps its buckets between blocks; splitting a graph again would hide it from the backend.
     "optimize_ddp": False,
+    # Two calls around every graph, only to label its preamble in a profile.
+    "record_runtime_overhead": False,
     # Dynamo counts compiles over all models that share a line of code. `Rules.limit` counts for one group.
     "recompile_limit": 2**31,
     "accumulated_recompile_limit": 2**31,

@@ -70,7 +70,7 @@ class CompiledCall:
     def _forward(self, args: tuple, kwargs: dict[str, object]) -> object:
         group = self.group
         forward = own_forward(self.module)
-        if obstacle := dynamo.obstacle((*args, *kwargs.values())):
+        if obstacle := dynamo.obstacle((*args, *kwargs.values()) if kwargs else args):
             group.count_odd_call(self.name, obstacle)
             return forward(self.module, *args, **kwargs)
         group.count_call(self.name)
