@@ -4,7 +4,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: run test lint smoke bench gpu-check test-torch
+.PHONY: run test lint smoke bench bench-callback gpu-check test-torch
 
 run: $(READY)
 	$(BIN)/python -m recipes.squad --data sample $(ARGS)
@@ -26,6 +26,9 @@ bench: $(READY)
 	@test -n "$(DATA)" || { echo "Give the data: make bench DATA=xquad.en.json"; exit 2; }
 	test -d $(VENV)/trl || $(BIN)/pip install --quiet --no-deps --target $(VENV)/trl 'trl==1.20.0'
 	PYTHONPATH=$(VENV)/trl $(BIN)/python -m benchmarks.compare "$(DATA)" $(ARGS)
+
+bench-callback: $(READY)
+	$(BIN)/python -m benchmarks.callback $(ARGS)
 
 # Installs nothing: it is meant for a GPU machine with no network.
 gpu-check:

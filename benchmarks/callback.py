@@ -1,59 +1,79 @@
-"""`JitTransform()` alone on a ResNet and a BERT, and what a warm `cache_dir` saves.
+"""The callback alone on ten small models, beside eager and plain torch.compile.
 
-python -m benchmarks.callback
+python -m benchmarks.callback [--models MODEL ...] [--contenders CONTENDER ...] [--out FILE]
 """
 
+import argparse
 import json
-import shutil
-import sys
-import tempfile
+import statistics
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from benchmarks.process import measure
+import torch
+
+from benchmarks.chart import callback_chart
+from benchmarks.models import MODELS
+from benchmarks.process import environment
+from benchmarks.turns import Repeated, Result, Turns, endless_trainer, take_turns
+from lit_jit import JitTransform
+from lit_jit.train.hardware import choose_accelerator, choose_precision, keep_freed_memory
+
+CONTENDERS = ["eager", "hand-tuned", "torch.compile", "JitTransform"]
 
 
-def train(name: str, compiled: bool, cache_dir: str | None) -> dict[str, Any]:
-    import torch
-    import transformers
-
-    from benchmarks.clock import Clock, Timed, bare_trainer
-    from benchmarks.contenders import Plain
-    from lit_jit import JitConfig, JitTransform
-    from lit_jit.train.hardware import choose_accelerator, choose_precision
-
-    if name == "resnet18":
-        config = transformers.ResNetConfig(depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic")
-        model, key, inputs = (
-            transformers.ResNetForImageClassification(config),
-            "pixel_values",
-            torch.randn(8, 3, 224, 224),
-        )
-    else:
-        model = transformers.BertForSequenceClassification(transformers.BertConfig())
-        key, inputs = "input_ids", torch.randint(30000, (4, 128))
-
-    class Classifier(Plain):
-        def training_step(self, batch: Any) -> torch.Tensor:
-            return self.model(**{key: batch}, labels=batch.new_zeros(len(batch), dtype=torch.long)).loss
-
+def train(model: str, contender: str, turns: Turns) -> None:
+    torch.manual_seed(0)
+    module, batch = MODELS[model]()
+    callbacks = [turns]
+    if contender == "hand-tuned":
+        module.optimizer_options = {"fused": True}
+        keep_freed_memory()
+    elif contender == "torch.compile":
+        module = torch.compile(module)
+    elif contender == "JitTransform":
+        transform = JitTransform()
+        callbacks.append(transform)
+        turns.details = lambda: {"coverage": transform.report.coverage, "graphs": transform.report.graphs}
     accelerator = choose_accelerator("auto")
-    timed = Timed(Clock(10, accelerator, choose_precision(accelerator)))
-    transform = JitTransform(JitConfig(use_torch=compiled, cache_dir=cache_dir))
-    trainer = bare_trainer(timed, transform, accelerator=accelerator, precision=timed.clock.precision)
-    trainer.fit(Classifier(model), torch.utils.data.DataLoader([inputs] * 100, batch_size=None))
-    return timed.clock.result(inputs[0].numel()) | {"graphs": transform.report.graphs}
+    trainer = endless_trainer(*callbacks, accelerator=accelerator, precision=choose_precision(accelerator))
+    trainer.fit(module, torch.utils.data.DataLoader(Repeated([batch]), batch_size=None))
+
+
+def figures(results: dict[str, Result]) -> dict[str, dict]:
+    eager = results["eager"]
+    found = {}
+    for name, result in results.items():
+        details = dict(result.details)
+        warm_up = sum(details.pop("warm_up"))
+        found[name] = {"speedup": result.speed_over(eager), "seconds": result.seconds, "warm_up_seconds": warm_up}
+        found[name] |= details
+    return found
+
+
+def geometric_means(models: dict[str, dict[str, dict]]) -> dict[str, float]:
+    names = next(iter(models.values()))
+    return {name: statistics.geometric_mean(model[name]["speedup"] for model in models.values()) for name in names}
 
 
 def main() -> None:
-    for name in ("resnet18", "bert-base"):
-        with tempfile.TemporaryDirectory() as folder:
-            for label in ("eager", "cold", "warm"):  # each has a new temp folder, so only cache_dir can be warm
-                if label == "warm":
-                    shutil.move(Path(folder, "cache-cold"), Path(folder, "cache-warm"))
-                arguments = json.dumps([name, label != "eager", str(Path(folder, f"cache-{label}"))])
-                print(name, label, measure("benchmarks.callback", arguments, scratch=Path(folder, label)), flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--out", type=Path, default=Path("runs/bench-callback.json"))
+    arguments = parser.parse_args()
+    names = list(dict.fromkeys(["eager", *arguments.contenders]))
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    models = {}
+    for model in arguments.models:
+        results = take_turns({name: partial(train, model, name) for name in names}, arguments.rounds, seconds=0.7)
+        models[model] = figures(results)
+        print(model, {name: round(found["speedup"], 2) for name, found in models[model].items()}, flush=True)
+        report = {"environment": environment(), "models": models, "geometric_means": geometric_means(models)}
+        arguments.out.write_text(json.dumps(report, indent=1))
+    print("geometric mean", {name: round(mean, 2) for name, mean in report["geometric_means"].items()})
+    callback_chart(report, arguments.out.with_suffix(".png"))
 
 
 if __name__ == "__main__":
-    print(json.dumps(train(*json.loads(sys.argv[1])))) if sys.argv[1:] else main()
+    main()

@@ -1,4 +1,4 @@
-"""A comparison's chart."""
+"""The benchmarks' charts."""
 
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,29 @@ def chart(report: dict[str, Any], path: Path) -> None:
         axes.set_xlabel(title)
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
+def callback_chart(report: dict, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = {model: {name: each["speedup"] for name, each in found.items()} for model, found in report["models"].items()}
+    rows["geometric mean"] = report["geometric_means"]
+    names = [name for name in report["geometric_means"] if name != "eager"]
+    figure = Figure(figsize=(10, 3.5), layout="constrained")
+    axes = figure.subplots()
+    width = 0.8 / max(len(names), 1)
+    for number, name in enumerate(names):
+        places = [place + (number + 0.5) * width - 0.4 for place in range(len(rows))]
+        bars = axes.bar(places, [row[name] for row in rows.values()], width, label=name)
+        axes.bar_label(bars, fmt="%.2f", fontsize=6)
+    machine = report["environment"]
+    axes.set_title(machine["gpu"] or f"{machine['threads']} threads of {machine['cpu']}", fontsize=10)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(rows)), list(rows), fontsize=8)
+    axes.set_ylabel("speed over eager")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=max(len(names), 1), frameon=False)
     figure.savefig(path, dpi=100)
 
 

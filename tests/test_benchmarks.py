@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from benchmarks import clock, contenders
-from benchmarks.chart import chart
+from benchmarks import callback, clock, contenders
+from benchmarks.chart import callback_chart, chart
 from benchmarks.compare import summarise
 from benchmarks.generated import write_model, write_squad
+from benchmarks.turns import Result
 from benchmarks.workload import Workload
 
 
@@ -85,3 +86,16 @@ def test_the_packed_peer_has_the_loss_of_the_separate_examples(tmp_path, monkeyp
         # Every answer has four tokens, so the mean over examples is the mean over tokens.
         alone = [module.model(torch.tensor([x]), labels=torch.tensor([y])).loss for x, y in work.examples()]
         torch.testing.assert_close(module.training_step(batch), sum(alone) / 5, atol=0, rtol=1e-5)
+
+
+def test_turns_are_compared_in_pairs_so_that_drift_cancels(tmp_path):
+    eager = Result({"warm_up": [1, 1]}, [2.0, 4.0, 8.0, 3.0])
+    ours = Result({"warm_up": [30, 1], "coverage": 0.9}, [1.0, 2.0, 4.0, 30.0])  # its last turn was disturbed
+    found = callback.figures({"eager": eager, "ours": ours})
+    assert found["ours"] == {"speedup": 2, "seconds": 3, "warm_up_seconds": 31, "coverage": 0.9}
+    models = {"a": found, "b": {"eager": {"speedup": 1}, "ours": {"speedup": 8}}}
+    means = callback.geometric_means(models)
+    assert means == pytest.approx({"eager": 1, "ours": 4})
+    machine = {"gpu": None, "threads": 2, "cpu": "a CPU"}
+    callback_chart({"models": models, "geometric_means": means, "environment": machine}, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").stat().st_size > 1000

@@ -60,6 +60,10 @@ def tune_process() -> None:
         torch.set_float32_matmul_precision("high")  # TF32
         return
     _recompute_pointwise()
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # glibc hands large blocks back to the kernel, so each step would fault all its activations in again.
         trim_threshold, most_mappings = -1, -4
