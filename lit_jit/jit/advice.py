@@ -18,9 +18,10 @@ _ADVICE = {
     ),
     r"(dtype|device) mismatch": "That input keeps changing its type or device. Convert it before the call.",
     r"check_(obj|type)_id|check_type|_id\(": "That is a new object or class in each call. Create it once and reuse it.",
+    r"== (True|False)|is (not )?None": "The code takes many different branches. Keep them outside the compiled part.",
     r"""== ['"]""": "That string keeps changing. Leave it out of the compiled code, or keep it to a few values.",
-    r"[=<>]": (
-        "That Python number keeps changing, or differs between blocks. Pass it as a tensor, or keep it in a buffer."
+    r" [=<>]=? ": (
+        "That Python number keeps changing, or differs between blocks. Hand it over as a tensor, and keep it one."
     ),
 }
 

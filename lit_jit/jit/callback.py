@@ -88,8 +88,7 @@ class JitTransform(namespaces.Callback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict) -> None:
-        # A resumed run then compiles from its first step what this one does, and so rounds alike.
-        if self._selection.widening != Widening():
+        if self._selection.widens and not self._replaced:
             checkpoint[_WIDENING_KEY] = dataclasses.asdict(self._selection.widening)
 
     @override
@@ -106,6 +105,10 @@ class JitTransform(namespaces.Callback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._release()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._selection.let_go()
 
     def _on_stage_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._install(trainer, pl_module)
@@ -130,14 +133,16 @@ class JitTransform(namespaces.Callback):
             torch.compiler.cudagraph_mark_step_begin()
         self._calls_before = {id(module): sum(module.calls.values()) for module in self.report.modules}
         self._runs_before = self._tracker.graph_runs
+        self._tracker.waiting = []
         if trainer.training:
-            self._survey.start_step(pl_module)
+            self._survey.start_step(pl_module, trainer.global_step)
         name = _step_name(trainer)
         if name in self._selection.steps or self._tracker.meter is not None:
             self._intercepted = step.intercept(trainer, name, self._selection.steps.get(name), self._tracker)
 
     def _on_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
         self._intercepted.close()
+        self._tracker.end_batch()
         if trainer.training:
             self.report.steps += 1
         if not self._configs or self._replaced:
@@ -175,6 +180,7 @@ class JitTransform(namespaces.Callback):
     def _release(self) -> None:
         """For a batch that never reached its end."""
         self._intercepted.close()
+        self._tracker.end_batch()
         self._tracker.meter = None
 
     def _adopt(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -53,7 +53,7 @@ def obstacle(inputs: Iterable[object] = ()) -> str | None:
     if torch._C._len_torch_dispatch_stack():
         modes = _get_current_dispatch_mode_stack()
         if any(mode.is_infra_mode() or not mode.ignore_compile_internals() for mode in modes):
-            return "under a dispatch mode, such as the FLOP counter of the model summary"
+            return "under a dispatch mode, such as a FLOP counter"
     for value in inputs:
         if isinstance(value, Tensor) and value.is_nested and value.layout == torch.strided:
             return "on nested tensors"

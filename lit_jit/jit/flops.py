@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_KEYS = torch._C.DispatchKey
+_COMPOSITE = _KEYS.CompositeImplicitAutograd
 
 
 class Flops(NamedTuple):
@@ -88,7 +89,11 @@ class FlopWatcher(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OperatorBase, types: object, args: tuple = (), kwargs: dict[str, object] | None = None
     ) -> object:
-        kwargs = kwargs or {}
+        # A mode runs with these switched off, and kernels that use conjugate views inside would then be wrong.
+        with _allowed(_KEYS.Conjugate), _allowed(_KEYS.Negative), _allowed(_KEYS.ZeroTensor):
+            return self._run(func, args, kwargs or {})
+
+    def _run(self, func: OperatorBase, args: tuple, kwargs: dict[str, object]) -> object:
         if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
         operator = func.overloadpacket
@@ -100,6 +105,10 @@ class FlopWatcher(TorchDispatchMode):
             with self:  # inference mode hands us `linear` whole, and not the matmul inside it
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _allowed(key: torch._C.DispatchKey) -> AbstractContextManager:
+    return torch._C._SetExcludeDispatchKeyGuard(key, False)
 
 
 def _is_composite(func: OpOverload, args: tuple) -> bool:

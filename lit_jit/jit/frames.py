@@ -7,27 +7,23 @@ Dynamo would remember for the whole process (frames to skip, counts of compiles,
 import functools
 import inspect
 import itertools
-import logging
-import re
 import types
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
-from torch._dynamo import convert_frame, pgo, trace_rules, utils
+from torch._dynamo import convert_frame, pgo, trace_rules
 from torch._dynamo.types import ConvertFrameReturn
 from torch.utils._pytree import tree_leaves
 
-from lit_jit.jit import dynamo
-from lit_jit.jit.advice import is_about_shapes
-from lit_jit.jit.errors import brief
+from lit_jit.jit import dynamo, places
+from lit_jit.jit.history import UNTRACED, History
 
 if TYPE_CHECKING:
     from torch._dynamo.types import DynamoFrameType
@@ -57,19 +53,7 @@ _STEP_SETTINGS = {
     # Traced, numpy.random would draw from torch's generator.
     "trace_numpy": False,
 }
-_SOFT_FAILURES = ("Unsupported", "UserError", "SkipFrame")
-# Code that keeps counters or writes files. Traced as part of a step, it would compile again for every batch.
-_STATEFUL = r"torchmetrics|torch/optim|torch/utils/tensorboard|wandb|{lightning}/(loggers|core/optimizer)"
-# Traced where a step only reads from it, but never compiled on its own.
-_BOOKKEEPING = r"{lightning}(?!/demos)|lightning/fabric|lightning_(fabric|utilities)"
-# Ours, but for the files that hold the way into a compiled call.
-_OURS = r"lit_jit/jit/(?!frames|group)\w+"
-UNTRACED = "a call that stays outside the graph (a metric, an optimizer, a logger or a separate module)"
 _serial = itertools.count()
-
-
-class FrameLeftEager(Exception):
-    """A backend raises this to have the whole frame run eagerly. Telling why is up to the backend."""
 
 
 @dataclass
@@ -81,19 +65,9 @@ class Rules:
     is_step: bool = False
     counters: tuple[str, ...] = ()  # patterns of the integers that change with every batch
     opaque: frozenset[types.CodeType] = frozenset()  # functions to call, and not to trace
+    untraceable: Mapping[types.CodeType, str] = field(default_factory=dict)  # functions to run eagerly, and why
     capture_custom_functions: bool = True  # once captured, their backward cannot be differentiated
     cache: Callable[[], AbstractContextManager[None]] = nullcontext
-
-
-@dataclass
-class Events:
-    """What Dynamo did since they were last collected."""
-
-    seconds: float = 0.0
-    breaks: list[str] = field(default_factory=list)
-    recompiles: list[str] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-    limits_hit: list[str] = field(default_factory=list)  # the last recompile's cause, for each
 
 
 def _enter(forward: Callable[..., object], module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
@@ -101,18 +75,15 @@ def _enter(forward: Callable[..., object], module: nn.Module, args: tuple, kwarg
 
 
 class FrameCompiler:
-    """`entry(forward, module, args, kwargs)` runs compiled, and `events` is set once Dynamo has traced something.
+    """`entry(forward, module, args, kwargs)` runs compiled, and `history` tells what Dynamo did for it.
 
     Entering through a function of ours makes Dynamo trace stock `torch.nn` layers, which it skips as outermost frames.
     """
 
     def __init__(self, backend: Callable[..., object], options: Mapping[str, object], rules: Rules) -> None:
         self.rules = rules
-        self.events: Events | None = None
+        self.history = History()
         self._declined: dict[tuple[types.CodeType, bool], ConvertFrameReturn] = {}
-        self._compiles: Counter[types.CodeType] = Counter()
-        self._value_compiles: Counter[types.CodeType] = Counter()
-        self._last_cause: dict[types.CodeType, str] = {}
         self._sizes_seen: defaultdict[pgo.CodeId, pgo.CodeState] = defaultdict(pgo.CodeState)
 
         known = inspect.signature(torch._dynamo.eval_frame._optimize).parameters
@@ -126,14 +97,9 @@ class FrameCompiler:
         code = _enter.__code__.replace(co_name=name, co_qualname=name)
         self.entry: Entry = context(types.FunctionType(code, globals(), name))
 
-    def collect(self) -> Events:
-        events = self.events or Events()
-        self.events = None
-        return events
-
     def forgive(self) -> None:
         """The call's inputs were at fault, so the frames that failed on them get another try."""
-        self.events = None
+        self.history.collect()
         self._declined.clear()
 
     def __call__(self, frame: "DynamoFrameType", cache_entry: object, frame_state: object) -> ConvertFrameReturn:
@@ -146,25 +112,24 @@ class FrameCompiler:
             return self._declined[key]
         if dynamo.obstacle(tree_leaves(dict(frame.f_locals))):
             return _run_eagerly()
-        if self._compiles[code] >= self.rules.limit or self._value_compiles[code] >= self.rules.value_limit:
-            self._pending().limits_hit.append(self._last_cause.get(code, "unknown cause"))
+        history = self.history
+        if code in self.rules.untraceable:
+            history.add_break(f"{code.co_name} runs eagerly, since {self.rules.untraceable[code]}", code)
             return self._declined.setdefault(key, _run_eagerly(with_callees=True))
-        with convert_frame.compile_lock, self._settings(), self._watch(code) as attempts:
+        if history.compiles[code] >= self.rules.limit or history.value_compiles[code] >= self.rules.value_limit:
+            history.add_limit(code)
+            return self._declined.setdefault(key, _run_eagerly(with_callees=True))
+        with convert_frame.compile_lock, self._settings(), history.watch(code) as attempt:
             result = self._torchdynamo_orig_backend(frame, cache_entry, frame_state)
-        if attempts and result.guarded_code is None:
+        if attempt.was_made and result.guarded_code is None:
             # The modules that a step calls have graphs of their own to fall back on.
-            failed = self.rules.is_step and any(map(_is_failure, attempts))
-            return self._declined.setdefault(key, _run_eagerly(with_callees=failed))
+            return self._declined.setdefault(key, _run_eagerly(with_callees=self.rules.is_step and attempt.failed))
         return result
 
     def _is_off_limits(self, code: types.CodeType) -> bool:
         if not self.rules.is_step:
-            return _lies_in(_OURS, code.co_filename)
-        return dynamo.in_backward() or _lies_in(f"{_OURS}|{_STATEFUL}|{_BOOKKEEPING}", code.co_filename)
-
-    def _pending(self) -> Events:
-        self.events = self.events or Events()
-        return self.events
+            return places.lies_in(code.co_filename, places.OURS)
+        return dynamo.in_backward() or places.lies_in(code.co_filename, places.OURS, *places.AROUND_A_STEP)
 
     def _settings(self) -> ExitStack:
         rules = self.rules
@@ -177,7 +142,7 @@ class FrameCompiler:
         if rules.is_step:
             sources = ",".join(filter(None, [torch.compiler.config.dynamic_sources, *rules.counters]))
             stack.enter_context(torch.compiler.config.patch(dynamic_sources=sources))  # type: ignore[attr-defined]
-        opaque = rules.opaque if rules.capture_custom_functions else rules.opaque | _custom_forwards()
+        opaque = rules.opaque.union(rules.untraceable, () if rules.capture_custom_functions else _custom_forwards())
         if rules.is_step or opaque:
             check = functools.partial(self._check_inlining, trace_rules.check_verbose, opaque)
             stack.enter_context(patch.object(trace_rules, "check_verbose", check))
@@ -193,50 +158,9 @@ class FrameCompiler:
     ) -> trace_rules.SkipResult:
         if hasattr(function, "get_code"):
             code = function.get_code()
-            if code in opaque or (self.rules.is_step and _lies_in(_STATEFUL, code.co_filename)):
+            if code in opaque or (self.rules.is_step and places.lies_in(code.co_filename, places.STATEFUL)):
                 return trace_rules.SkipResult(True, UNTRACED)
         return check(function, *args, **kwargs)
-
-    @contextmanager
-    def _watch(self, code: types.CodeType) -> Iterator[list[utils.CompilationMetrics]]:
-        """Yields a list that afterwards holds Dynamo's attempts at the frame. It makes none at torch's own files."""
-        attempts: list[utils.CompilationMetrics] = []
-        newest = utils.get_compilation_metrics()[-1:]
-        known_breaks = len(utils.graph_break_reasons)
-        log = logging.getLogger("torch._dynamo.convert_frame")
-        log.addFilter(_not_about_failing)
-        try:
-            yield attempts
-        finally:
-            log.removeFilter(_not_about_failing)
-            # The metrics are a short ring buffer, so new records are found by identity and not by count.
-            for record in reversed(utils.get_compilation_metrics()):
-                if newest and record is newest[0]:
-                    break
-                if record.is_forward and record.co_name == code.co_name:
-                    attempts.append(record)
-                    self._read(record, code)
-            for reason in utils.graph_break_reasons[known_breaks:]:
-                stack = [(frame.filename, frame.lineno) for frame in reason.user_stack]
-                self._pending().breaks.append(_located(reason.reason, stack))
-
-    def _read(self, record: utils.CompilationMetrics, code: types.CodeType) -> None:
-        events = self._pending()
-        events.seconds += (record.duration_us or 0) / 1e6
-        where = [(record.fail_user_frame_filename, record.fail_user_frame_lineno)]
-        if FrameLeftEager.__name__ in (record.fail_reason or ""):
-            return
-        if record.fail_type:
-            found = events.failures if _is_failure(record) else events.breaks
-            found.append(_located(record.fail_reason, where))
-            return
-        if self._compiles[code]:
-            cause = re.sub(r"^[\d/_]+: ", "", brief(record.recompile_reason).partition("  #")[0]).strip()
-            self._last_cause[code] = cause
-            self._value_compiles[code] += not is_about_shapes(cause)
-            if record.graph_op_count:
-                events.recompiles.append(cause)
-        self._compiles[code] += 1
 
 
 def _custom_forwards(base: type[torch.autograd.Function] = torch.autograd.Function) -> frozenset[types.CodeType]:
@@ -244,48 +168,14 @@ def _custom_forwards(base: type[torch.autograd.Function] = torch.autograd.Functi
     for kind in base.__subclasses__():
         forward = getattr(kind, "forward", None)
         found |= _custom_forwards(kind)
-        if isinstance(forward, types.FunctionType) and not _lies_in("torch/_functorch", forward.__code__.co_filename):
+        if isinstance(forward, types.FunctionType) and not places.lies_in(
+            forward.__code__.co_filename, "torch/_functorch"
+        ):
             found.add(forward.__code__)
     return frozenset(found)
-
-
-def _is_failure(record: utils.CompilationMetrics) -> bool:
-    """As opposed to code that Dynamo declines to trace."""
-    return record.fail_type is not None and not any(name in record.fail_type for name in _SOFT_FAILURES)
 
 
 def _run_eagerly(with_callees: bool = False) -> ConvertFrameReturn:
     """For this call alone. Dynamo's own verdict would stick to the code, for every later model too."""
     callees = _FrameAction.SKIP if with_callees else _FrameAction.DEFAULT
     return ConvertFrameReturn(frame_exec_strategy=_FrameExecStrategy(_FrameAction.SKIP, callees), apply_to_code=False)
-
-
-@functools.cache
-def _lies_in(packages: str, filename: str) -> bool:
-    pattern = packages.format(lightning="(lightning/pytorch|pytorch_lightning)")
-    # Anchored at the folder that holds the package, since a user's own folder may have any of these names.
-    roots = (Path(torch.__file__).parents[1], Path(__file__).parents[2], *_package_roots())
-    path = Path(filename)
-    inside = (path.relative_to(root).as_posix() for root in roots if path.is_relative_to(root))
-    return any(re.match(rf"({pattern})[/.]", name) for name in inside)
-
-
-def _package_roots() -> list[Path]:
-    import lightning
-    import pytorch_lightning
-    import torchmetrics
-
-    return [Path(inspect.getfile(package)).parents[1] for package in (lightning, pytorch_lightning, torchmetrics)]
-
-
-def _not_about_failing(record: logging.LogRecord) -> bool:
-    """Drops the pages that Dynamo logs about failures which the report gives in a line."""
-    return record.levelno != logging.WARNING or "WON'T CONVERT" not in record.getMessage()
-
-
-def _located(reason: object, stack: Sequence[tuple[str | None, int | None]]) -> str:
-    """The reason, at the innermost line that is the user's."""
-    libraries = f"torch|lit_jit/jit|{_STATEFUL}|{_BOOKKEEPING}"
-    places = [f"{file}:{line}" for file, line in stack if file and not _lies_in(libraries, file)]
-    text = UNTRACED if UNTRACED in str(reason) else str(reason).strip().partition("\n")[0]
-    return f"{text} at {places[-1]}" if places else text

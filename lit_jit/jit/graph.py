@@ -21,6 +21,9 @@ from lit_jit.jit.report import ModuleReport
 from lit_jit.jit.sketch import Sketch, sketch_of
 from lit_jit.jit.tracker import Tracker
 
+_WASTED_STEPS = 10
+_RESTING_STEPS = 100
+
 
 class Owner(Protocol):
     """The group that a graph belongs to."""
@@ -51,13 +54,18 @@ class CompiledGraph:
         self._inspected = False
         self._eager = False
         self._draws_checked = False
+        self._runs = 0  # both since the last batch in which a call ran again
+        self._replays = 0
+        self._wasted_steps = 0
+        self._rests_until = 0
         self._differentiable = any(value.requires_grad for value in traced_outputs(source).values())
         self._flops_by_shapes: dict[tuple, Flops] = {}
 
     def run(self, *inputs: object) -> Sequence[object]:
-        if self._eager or dynamo.obstacle():
-            return self.source(*inputs)
         owner = self._owner
+        if self._eager or owner.tracker.report.steps < self._rests_until or dynamo.obstacle():
+            return self.source(*inputs)
+        self._runs += 1
         meter = owner.tracker.meter
         if self._has_run and meter is None:
             owner.graph_runs += 1
@@ -119,7 +127,24 @@ class CompiledGraph:
                 "torch.autograd.Function. Put @torch.compiler.disable on the code that applies that function, or "
                 "leave the module out of the module_selector."
             )
-        self._owner.ran_eagerly(cause, "Those calls run again eagerly, and the others stay compiled.")
+        self._owner.ran_eagerly(cause, "Those calls run again eagerly, and any others stay compiled.")
+        self._replays += 1
+        if self._replays == 1:
+            self.after_batch(self._rest_if_wasted)
+
+    def _rest_if_wasted(self) -> None:
+        """Where every call runs again, as in a PINN, the compiled forward is only a cost."""
+        self._wasted_steps = self._wasted_steps + 1 if self._replays >= self._runs else 0
+        self._runs = 0
+        self._replays = 0
+        if self._wasted_steps >= _WASTED_STEPS:
+            self._rests_until = self._owner.tracker.report.steps + _RESTING_STEPS
+
+    def after_batch(self, action: Callable[[], None]) -> None:
+        self._owner.tracker.after_batch(action)
+
+    def _retire(self) -> None:
+        self._eager = True
 
     def check_draws(self, call: Call, inputs: Sequence[object], results: Sequence[object]) -> None:
         """Gradients under another dropout mask than the loss's are wrong, so that may happen in one step only."""
@@ -129,7 +154,7 @@ class CompiledGraph:
         with dynamo.outside_checkpoints():
             compiled = replay.run_again(call, self.compiled, inputs)
         if not all(map(_is_close, compiled, results)):
-            self._eager = True
+            self.after_batch(self._retire)  # a checkpoint's repeat must still find the graph
             self._owner.ran_eagerly(
                 "its backward has to run eagerly, which draws other random numbers than its compiled forward",
                 "This one step's gradients had another dropout mask than its loss. From now on it runs eagerly.",

@@ -64,7 +64,10 @@ class Group:
         if widened:
             options.pop("fullgraph", None)
         limit = options.pop("recompile_limit", None) or _LIMIT
-        self.rules = Rules(limit, limit, capture_custom_functions=not tracker.takes_gradients, cache=self.caching)
+        self.rules = Rules(limit, limit, cache=self.caching)
+        self.rules.capture_custom_functions = not widened and not tracker.code.may_differentiate_twice
+        if widened:
+            self.rules.untraceable = tracker.code.untraceable
 
         def backend(graph: GraphModule, inputs: list[object]) -> Forward:
             return self._compile(graph, inputs)
@@ -93,7 +96,7 @@ class Group:
             self.failures.clear()
             raise
         else:
-            if runs == self.graph_runs or self._frames.events or self.failures:
+            if runs == self.graph_runs or self._frames.history.events or self.failures:
                 self._record(forward, module, ran_compiled=runs != self.graph_runs)
             return output
         self._frames.forgive()
@@ -108,6 +111,8 @@ class Group:
 
     def count_odd_call(self, name: str, obstacle: str) -> None:
         """For a call that cannot be compiled. The next one can."""
+        if self.tracker.waiting is None:  # outside the Trainer's batches, as in the model summary
+            return
         self.tracker.odd_calls += 1
         self.note(f"some calls ran eagerly: those {obstacle}")
         if name in self.report.calls:  # such a call alone earns a module no line in the report
@@ -142,8 +147,11 @@ class Group:
 
     def ran_eagerly(self, reason: str, advice: str) -> None:
         self.tracker.odd_calls += 1
-        if self._note_fallback(reason):
-            self.tracker.warn(reason, f"{self.report.label} runs eagerly where {reason}. {advice}")
+        if self.widened:
+            self.note(f"some calls ran eagerly, since {reason}")
+        else:
+            self._note_fallback(reason)
+        self.tracker.warn(reason, f"{self.report.label} runs eagerly where {reason}. {advice}")
 
     def _compile(self, graph: GraphModule, inputs: list[object]) -> Forward:
         """Failures are caught here because running the module again would repeat its side effects."""
@@ -165,7 +173,7 @@ class Group:
 
     def _record(self, forward: Forward, module: nn.Module, ran_compiled: bool) -> None:
         report = self.report
-        events = self._frames.collect()
+        events = self._frames.history.collect()
         self.tracker.include(report)
         report.eager_calls += not ran_compiled
         report.compile_seconds += events.seconds

@@ -11,7 +11,6 @@ from lit_jit.jit.widen import ENOUGH, Leftover
 
 _SMALLEST = 0.01
 _MOST = 3
-SEE_REMARKS = "it is selected: see its remarks"
 
 
 def describe(found: list[Leftover], coverage: float, pl_module: nn.Module, selection: Selection) -> list[EagerPart]:
@@ -38,9 +37,10 @@ def _advice(leftover: Leftover, names: list[str], coverage: float, selection: Se
     if leftover.cause:
         return leftover.cause
     if leftover.module in selection.modules:
-        return SEE_REMARKS
-    if not selection.is_auto and selection.steps:
-        return "see the step's remarks"
+        return "it is selected: see its remarks"
+    has_tried_step = bool(selection.steps) or selection.widening.step is False
+    if has_tried_step and not (leftover.selectable and selection.is_auto):
+        return "the step's graphs could not take it in: see their remarks"
     if leftover.selectable and not selection.is_auto and coverage < ENOUGH:
         return "set module_selector='@auto'"
     if leftover.selectable and len(names) == 1:

@@ -1,5 +1,6 @@
 """Brings a LightningModule in line with the configs: which modules and steps are compiled, and by which group."""
 
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from lit_jit.jit.errors import JitConfigError
 from lit_jit.jit.group import Group
 from lit_jit.jit.install import install, uninstall
 from lit_jit.jit.step import STEPS, StepGroup
-from lit_jit.jit.step_code import StepCode, read_step
+from lit_jit.jit.step_code import StepCode, read_habits, read_step
 from lit_jit.jit.tracker import Tracker
 from lit_jit.jit.widen import Leftover, Widening
 
@@ -38,7 +39,7 @@ class Selection:
         self._groups: dict[Hashable, Group] = {}
         self._code: StepCode | None = None
         self._auto = self._first_with(select.AUTO)
-        self._coverage_before_step: float | None = None
+        self._step = self._first_with(select.STEP)
 
     @property
     def groups(self) -> Iterable[Group]:
@@ -49,15 +50,20 @@ class Selection:
         return self._auto is not None
 
     @property
+    def widens(self) -> bool:
+        """Under "@step" too, since the modules serve wherever the step cannot be traced."""
+        return self._auto is not None or self._step is not None
+
+    @property
     def modules(self) -> set[nn.Module]:
         return {choice.module for choice in self.choices}
 
     def refresh(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._code is None:
             self._code = read_step(pl_module, "training_step")
-            self._tracker.takes_gradients = self._code.takes_gradients
+            self._tracker.code = read_habits(pl_module, trainer.callbacks)  # type: ignore[attr-defined]
         # One graph would tie together what separate backward passes need apart.
-        several_passes = len(trainer.optimizers) > 1 or self._code.takes_gradients
+        several_passes = len(trainer.optimizers) > 1 or self._tracker.code.takes_gradients
         self.choices = self._selected(pl_module)
         self._choose_steps(pl_module, self._code, several_passes)
 
@@ -75,20 +81,25 @@ class Selection:
         else:
             vars(pl_module).pop("_compiled", None)
 
+    def let_go(self) -> None:
+        """So that a callback that is kept for its report does not keep the model."""
+        self.choices = []
+
     def widen(self, pl_module: nn.Module, found: list[Leftover], coverage: float) -> bool:
         """Takes in what a measured step left eager. Returns whether anything has changed."""
-        if self._coverage_before_step is not None and coverage < self._coverage_before_step + 0.01:
-            self._coverage_before_step = None
-            for group in self.steps.values():
-                group.give_up("it took in nothing more")
-        if self._auto is None or coverage >= widen.ENOUGH:
+        to_beat = self.widening.step_must_beat
+        self.widening.step_must_beat = None
+        if to_beat is not None and coverage < to_beat + 0.01:
+            self.widening.step = False
+            return True
+        if not self.widens or coverage >= widen.ENOUGH:
             return False
         modules, expected = widen.worth_selecting(found, coverage)
         loose = sum(item.share for item in found if not item.selectable and item.module not in self.modules)
         bypassed = any(part in modules for choice in self.choices for part in choice.module.modules())
-        if not self.steps and not self.widening.step and (bypassed or (expected < widen.ENOUGH and loose > 0.02)):
+        if not self.steps and self.widening.step is None and (bypassed or (expected < widen.ENOUGH and loose > 0.02)):
             self.widening.step = True
-            self._coverage_before_step = None if bypassed else expected
+            self.widening.step_must_beat = None if bypassed else expected
             modules = [] if bypassed else modules
         elif not modules:
             return False
@@ -101,7 +112,7 @@ class Selection:
     def _selected(self, pl_module: nn.Module) -> list[Choice]:
         """What the selectors name. Under a compiled step, the blocks serve wherever the step cannot be traced."""
         theirs = {part for m in pl_module.modules() if dynamo.compiled_by_user(m) for part in m.modules()}
-        if self._first_with(select.STEP) is not None and len(self._configs) > 1:
+        if self._step is not None and len(self._configs) > 1:
             raise JitConfigError(
                 "Two configs overlap: '@step' takes in all that the step runs. "
                 "Keep it alone, or use '@auto', which leaves out what other configs select."
@@ -130,7 +141,9 @@ class Selection:
             return []
 
     def _choose_steps(self, pl_module: LightningModule, code: StepCode, several_passes: bool) -> None:
-        index = self._first_with(select.STEP)
+        index = self._step
+        if index is not None:
+            self.choices += self._widened(pl_module, index)
         apart = list(self.choices) if several_passes else []
         if self._auto is not None:
             own = [(choice.name, choice.module) for choice in self.choices if choice.index == self._auto]
@@ -149,7 +162,7 @@ class Selection:
             group = self._groups[name]
             assert isinstance(group, StepGroup)
             group.keep_apart([choice.module for choice in apart] + compiled_by_user)
-            group.inside = [choice.module for choice in self.choices if choice not in apart]
+            group.inside = weakref.WeakSet(choice.module for choice in self.choices if choice not in apart)
             self.steps[name] = group
 
     def _widened(self, pl_module: nn.Module, index: int) -> list[Choice]:

@@ -1,5 +1,6 @@
 """What a graph does, learnt by running it on tensors that hold no data."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +16,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from lit_jit.jit import dynamo
 from lit_jit.jit.flops import Flops, FlopWatcher
 
+# Operators whose backward gives zeros for zeros, whatever their inputs. Others can give 0 * inf.
+_LINEAR = re.compile(
+    r"(Add|Sub|Neg|Sum|Mean|Cat|Stack|Clone|ToCopy|Alias|AsStrided|(Unsafe)?View|Expand|T|Transpose|Permute|Select"
+    r"|Slice|Split|SplitWithSizes|Unbind|(Uns|S)queeze)Backward|torch::autograd::AccumulateGrad"
+)
+
 
 @dataclass
 class Sketch:
@@ -26,6 +33,7 @@ class Sketch:
     running_totals: set[int] = field(default_factory=set)  # inputs that are updated, but that no output depends on
     views_of_inputs: set[int] = field(default_factory=set)  # outputs
     cut_off: set[int] = field(default_factory=set)  # activations among the inputs that no gradient reaches
+    may_blow_up: list[set[int]] = field(default_factory=list)  # for each output, its operators that are not linear
     gradients_reach: list[set[int]] | None = None  # for each output, the inputs
 
 
@@ -77,9 +85,9 @@ def _sketch(graph: GraphModule, inputs: Sequence[object]) -> Sketch:
     unchanged = {storage for i, storage in storages.items() if i not in sketch.changed_inputs}
     tensors = {i: output for i, output in enumerate(outputs) if isinstance(output, Tensor)}
     sketch.views_of_inputs = {i for i, output in tensors.items() if _storage(output) in unchanged}
-    sketch.gradients_reach = [
-        {edges[node] for node in ancestors([getattr(output, "grad_fn", None)]) if node in edges} for output in outputs
-    ]
+    histories = [ancestors([getattr(output, "grad_fn", None)]) for output in outputs]
+    sketch.gradients_reach = [{edges[node] for node in history if node in edges} for history in histories]
+    sketch.may_blow_up = [{id(node) for node in history if not _LINEAR.match(node.name())} for history in histories]
     # An input that is changed in place passes gradients on without being an output.
     if not any(fakes[i].requires_grad for i in sketch.changed_inputs):
         activations = {i for i in edges.values() if not isinstance(inputs[i], torch.nn.Parameter)}

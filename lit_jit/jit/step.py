@@ -3,6 +3,7 @@
 import inspect
 import re
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
@@ -13,9 +14,9 @@ from torch.fx import GraphModule
 from lit_jit.jit import dynamo
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.defer import Bookkeeping
-from lit_jit.jit.frames import FrameLeftEager
 from lit_jit.jit.graph import CompiledGraph, returns_an_intermediate
 from lit_jit.jit.group import Forward, Group, call_function
+from lit_jit.jit.history import FrameLeftEager
 from lit_jit.jit.step_code import read_step
 from lit_jit.jit.swap import replaced
 from lit_jit.jit.tracker import Tracker
@@ -25,6 +26,7 @@ STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 # Recompiles that Python values may cause in one frame. A few branches on `batch_idx` stay below this.
 _VALUE_LIMIT = 5
+_VALUE_LIMIT_WIDENED = 3  # nobody asked for this compile, so it gives way sooner
 # Where Lightning keeps `global_step` and `current_epoch`, as Dynamo names the way there.
 _PROGRESS = r".*_trainer\b.*_progress\b.*"
 
@@ -35,11 +37,12 @@ class StepGroup(Group):
     def __init__(self, config: JitConfig, module: LightningModule, name: str, tracker: Tracker, widened: bool) -> None:
         super().__init__(config, type(module).__name__, name, tracker, widened)
         self.name = name
-        self.inside: list[nn.Module] = []  # selected modules that the step traces as part of itself
-        self._code = read_step(module, name)
-        self._bookkeeping = Bookkeeping(self._code)
+        # Selected modules that the step traces as part of itself. Dynamo keeps this group, but must not keep them.
+        self.inside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._bookkeeping = Bookkeeping(read_step(module, name))
         self.rules.is_step = True
-        self.rules.value_limit = _VALUE_LIMIT
+        self.rules.untraceable = tracker.code.untraceable
+        self.rules.value_limit = _VALUE_LIMIT_WIDENED if widened else _VALUE_LIMIT
         if self._backend.takes_counters:
             self.rules.counters = (_PROGRESS, *_batch_index_names(getattr(module, name)))
 
@@ -62,8 +65,16 @@ class StepGroup(Group):
     def accepts(self, graph: CompiledGraph, inputs: Sequence[object]) -> bool:
         return not self.config.verify or verify_graph(self, graph, inputs)
 
+    def ran_eagerly(self, reason: str, advice: str) -> None:
+        if not self.widened:
+            super().ran_eagerly(reason, advice)
+            return
+        # Its modules by themselves may not have this trouble. A checkpoint's repeat must still find the graph.
+        self.tracker.odd_calls += 1
+        self.tracker.after_batch(lambda: self.give_up(reason))
+
     def _compile(self, graph: GraphModule, inputs: list[object]) -> Forward:
-        if self._code.takes_gradients and returns_an_intermediate(graph):
+        if self.tracker.code.takes_gradients and returns_an_intermediate(graph):
             self.note("a part of it runs eagerly, because the step may take a gradient by an activation inside it")
             raise FrameLeftEager
         return super()._compile(graph, inputs)

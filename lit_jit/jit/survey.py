@@ -12,17 +12,19 @@ _LOW = 0.5
 
 
 class Survey:
-    """Measures the first training step, and the next one whenever what is compiled has changed."""
+    """Measures steps 0, 4, 16, 64 and so on, and the next one whenever what is compiled has changed."""
 
     def __init__(self, selection: Selection, tracker: Tracker) -> None:
         self._selection = selection
         self._tracker = tracker
         self._measured_at: object = None
+        self._period = 0
         self._withdrawals_before = 0
         self._odd_calls_before = 0
         self._second_look = False
 
-    def start_step(self, pl_module: nn.Module) -> None:
+    def start_step(self, pl_module: nn.Module, global_step: int) -> None:
+        self._period = max(global_step.bit_length() - 1, 0) // 2
         if self._state() != self._measured_at:
             self._tracker.meter = Meter(pl_module)
             self._withdrawals_before = self._withdrawals()
@@ -39,15 +41,19 @@ class Survey:
         report.coverage = round(max(1.0 - sum(leftover.share for leftover in found), 0.0), 6)
         report.left_eager = left_eager.describe(found, report.coverage, pl_module, self._selection)
         # A step that gave up a graph half-way, was skipped, or had a penalty may not be like those that follow.
-        if self._withdrawals_before != self._withdrawals():
-            return True
         unusual = meter.saw_nothing() or self._odd_calls_before != self._tracker.odd_calls
-        if unusual and not self._second_look:
-            self._second_look = True
+        if self._withdrawals_before != self._withdrawals() or (unusual and not self._second_look):
+            self._second_look |= unusual
             return True
-        if self._selection.widen(pl_module, found, report.coverage):
-            return True
+        # A resumed run measures its first step, which the run that it continues would not have.
+        widening = self._selection.widening
+        if self._measured_at is not None or widening.settled_in != self._period:
+            widening.settled_in = None
+            if self._selection.widen(pl_module, found, report.coverage):
+                return True
+        widening.settled_in = self._period
         self._measured_at = self._state()
+        self._second_look = False
         self._warn_if_low(pl_module)
         return False
 
@@ -66,7 +72,7 @@ class Survey:
 
     def _state(self) -> object:
         report = self._tracker.report
-        return report.fallbacks, self._withdrawals(), len(self._selection.choices)
+        return self._period, report.fallbacks, self._withdrawals(), len(self._selection.choices)
 
     def _withdrawals(self) -> int:
         return sum(group.widened and group.eager for group in self._selection.groups)
@@ -76,8 +82,7 @@ class Survey:
         if report.coverage >= _LOW:
             return
         largest = report.left_eager[0].advice if report.left_eager else ""
-        is_a_fallback = largest == left_eager.SEE_REMARKS or any(largest in m.fallbacks for m in report.modules)
-        if self._tracker.warned and (is_a_fallback or not report.graphs):
+        if largest in self._tracker.warned or (self._tracker.warned and not report.graphs):
             return  # that had its own warning
         if not report.graphs:
             self._warn_of_zero_graphs(pl_module)

@@ -1,10 +1,12 @@
 """What all the groups of one callback share."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lit_jit.jit.coverage import Meter
 from lit_jit.jit.report import JitReport, ModuleReport
+from lit_jit.jit.step_code import Habits
 
 
 @dataclass
@@ -14,7 +16,8 @@ class Tracker:
     graph_runs: int = 0
     odd_calls: int = 0  # those that had a graph to run, or could have had one, and ran eagerly
     meter: Meter | None = None  # while a training step is being measured
-    takes_gradients: bool = False  # whether the training step calls torch.autograd.grad or the like
+    code: Habits = field(default_factory=Habits)  # of the model and the callbacks
+    waiting: list[Callable[[], None]] | None = None  # for the end of the batch, while one is running
     warned: set[str] = field(default_factory=set)
 
     def warn(self, cause: str, message: str) -> None:
@@ -22,6 +25,18 @@ class Tracker:
         if cause not in self.warned:
             self.warned.add(cause)
             warnings.warn(f"JitTransform: {message}", stacklevel=2)
+
+    def after_batch(self, action: Callable[[], None]) -> None:
+        if self.waiting is None:
+            action()
+        else:
+            self.waiting.append(action)
+
+    def end_batch(self) -> None:
+        actions = self.waiting or []
+        self.waiting = None
+        for action in actions:
+            action()
 
     def note(self, text: str) -> None:
         if text not in self.report.notes:

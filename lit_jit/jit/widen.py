@@ -30,10 +30,12 @@ class Leftover:
 
 @dataclass
 class Widening:
-    """What measuring has added."""
+    """What measuring has added. Checkpoints hold it, so that a resumed run compiles, and so rounds, as this one."""
 
     paths: list[str] = field(default_factory=list)
-    step: bool = False
+    step: bool | None = None  # False: it was tried, and took in nothing more
+    step_must_beat: float | None = None  # the coverage without it, while it is being tried
+    settled_in: int | None = None  # the period of the run whose measuring is done
 
 
 def shared_blocks(pl_module: nn.Module, selected: Named) -> list[nn.Module]:

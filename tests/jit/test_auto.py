@@ -239,3 +239,13 @@ def test_other_callbacks_copy_the_module_as_it_is():
 
     module = fit_zoo("vae", Copies(), transform := cheap("@auto"))
     assert transform.report.compiled_steps == 3 and "training_step" not in vars(module.trainer.strategy)
+
+
+def test_head_that_joins_later_in_the_run_is_found():
+    class Phases(Task):
+        def training_step(self, x, batch_idx):
+            return (self.model[:3] if batch_idx < 2 else self.model)(x).square().mean()
+
+    with own_warnings() as messages:
+        fit(lambda: Phases(headed()), transform := cheap("@auto"), shapes=[VECTORS] * 7)
+    assert "model.3" in compiled_names(transform) and transform.report.coverage == 1 and not messages

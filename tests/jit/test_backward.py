@@ -1,5 +1,8 @@
 """Backward passes that a compiled graph cannot do by itself."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -257,3 +260,63 @@ def test_output_that_is_a_view_of_another_follows_it():
             return part.square().mean()
 
     assert same_as_eager(lambda: Changes(Sliced(8, 8)), cheap("")) == []
+
+
+def test_unused_output_with_an_infinite_derivative():
+    class Measures(nn.Linear):
+        def forward(self, x):
+            out = super().forward(x)
+            return out.tanh(), (out - out.detach()).square().sqrt()
+
+    class UsesOne(Task):
+        def training_step(self, x, batch_idx):
+            return self.model(x)[0].square().mean()
+
+    (message,) = same_as_eager(lambda: UsesOne(Measures(8, 8)), cheap(""))
+    assert "no finite gradient (detach that output)" in message
+
+
+def test_graph_whose_every_call_runs_again_takes_a_rest(monkeypatch):
+    class Always(Penalised):
+        def training_step(self, x, batch_idx):
+            return super().training_step(x, 0 if batch_idx < 6 else 1)
+
+    monkeypatch.setattr("lit_jit.jit.graph._WASTED_STEPS", 2)
+    monkeypatch.setattr("lit_jit.jit.graph._RESTING_STEPS", 6)
+    run = {"shapes": [VECTORS] * 10}
+    with own_warnings():
+        assert_same_state(
+            fit(lambda: Always(stack()), transform := cheap(), **run), fit(lambda: Always(stack()), **run)
+        )
+    assert transform.report.compiled_steps == 2 + 3
+
+
+def test_penalty_on_a_widened_network_leaves_its_other_calls_compiled():
+    class Criticised(Penalised):
+        def __init__(self):
+            super().__init__(stack())
+            self.critic = Recomputing(*stack())
+
+        def extra(self, x, out, loss):
+            return super().extra(x, self.critic(x), loss)
+
+        def training_step(self, x, batch_idx):
+            return super().training_step(x, batch_idx) + self.critic(x).mean()
+
+    (message,) = same_as_eager(Criticised, transform := cheap("@auto", on_error="raise"), steps=6)
+    assert "critic" in message and transform.report.coverage >= 0.9 and transform.report.fallbacks == 0
+
+
+@pytest.mark.parametrize("model", [stack, TwoHeads])
+def test_kept_loss_does_not_keep_its_batch(model):
+    class Keeps(Task):
+        def training_step(self, x, batch_idx):
+            x = x + 1
+            batches.append(weakref.ref(x))
+            losses.append(self.model(x)[0].square().mean())
+            return losses[-1]
+
+    batches, losses = [], []
+    fit(lambda: Keeps(model()), cheap(""))
+    gc.collect()
+    assert [batch() for batch in batches] == [None] * 3

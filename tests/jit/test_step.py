@@ -1,7 +1,9 @@
 """module_selector="@step"."""
 
 import copy
+import gc
 import random
+import weakref
 
 import lightning as L
 import numpy as np
@@ -169,7 +171,7 @@ def test_step_that_keeps_recompiling_leaves_the_work_to_its_modules(selector):
     transform = cheap(selector, torch_kwargs={"backend": "eager"})
     with own_warnings() as messages:
         assert_same_state(fit(build, transform, **run), fit(build, **run))
-    assert transform.report.modules[0].graphs == 6
+    assert transform.report.modules[0].graphs == (4 if selector == "@auto" else 6)
     if selector == "@auto":
         assert (messages, transform.report.fallbacks, transform.report.coverage) == ([], 0, 1)
     else:
@@ -265,7 +267,133 @@ def test_totals_reach_the_logger_unless_told_not_to(log, tmp_path):
 
 def test_inductor_takes_the_counters():
     build, shape = ZOO["vae"]
-    transform = JitTransform(JitConfig("@step", on_error="raise"))
+    # Older versions get this warm-up wrong, so there the step must run eagerly.
+    transform = JitTransform(JitConfig("@step", on_error="eager" if torch.__version__ < "2.13" else "raise"))
     run = {"shapes": [shape] * 13}
     assert_same_state(fit(lambda: build(0.0), transform, **run), fit(lambda: build(0.0), **run))
     assert transform.report.graphs <= 2  # before and after the warm-up of its divergence
+
+
+class Flat(Task):
+    """What "@auto" compiles whole."""
+
+    def __init__(self):
+        L.LightningModule.__init__(self)
+        self.first = nn.Linear(8, 8)
+        self.second = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.second(self.first(x).tanh())
+
+
+class Retries(Flat):
+    def training_step(self, x, batch_idx):
+        matrix = self(x) @ self(x).T - 3 * torch.eye(len(x))
+        try:
+            return torch.linalg.cholesky(matrix).square().mean()
+        except RuntimeError:
+            return torch.linalg.cholesky(matrix + 4 * torch.eye(len(x))).square().mean()
+
+
+class UpdatesByHand(Flat):
+    automatic_optimization = False
+
+    def training_step(self, x, batch_idx):
+        self.manual_backward(self(x).square().mean())
+        with torch.no_grad():
+            for parameter in self.parameters():
+                parameter -= 0.1 * parameter.grad
+                parameter.grad = None
+
+
+class ReversesLater(Flat):
+    def training_step(self, x, batch_idx):
+        self.hidden = self.first(x)
+        return self.second(self.hidden).square().mean()
+
+    def on_before_backward(self, loss):
+        self.hidden.register_hook(lambda gradient: -gradient)
+
+
+class ReadsItsListByAnotherName(Flat):
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+        self.history = {"loss": self.losses}
+
+    def training_step(self, x, batch_idx):
+        loss = self(x).square().mean()
+        self.losses.append(loss.detach())
+        return loss / len(self.history["loss"])
+
+
+class ReturnsADistance(Flat):
+    """The distance of a row from itself has an infinite derivative, which eager never computes."""
+
+    def training_step(self, x, batch_idx):
+        out = self(x)
+        return {"loss": out.square().mean(), "spread": (out[:, None] - out).square().sum(-1).sqrt().mean()}
+
+
+class AveragesThroughData(Flat):
+    def training_step(self, x, batch_idx):
+        self.second.bias.data = 0.5 * self.second.bias.data + 1
+        self.first.weight.data.clamp_(-0.1, 0.1)
+        return self(x).square().mean()
+
+
+class InvertsAComplexMatrix(Flat):
+    def training_step(self, x, batch_idx):
+        torch._dynamo.graph_break()
+        return self(x).square().mean() * self.error(torch.complex(x.T, x.T.flip(0)))
+
+    @torch.compiler.disable
+    def error(self, matrix):
+        return 1 + (torch.linalg.pinv(matrix) @ matrix - torch.eye(4)).abs().sum()
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (Retries, BACKENDS[0]),
+        (UpdatesByHand, BACKENDS[0]),
+        (ReversesLater, BACKENDS[0]),
+        (ReadsItsListByAnotherName, BACKENDS[0]),
+        (InvertsAComplexMatrix, BACKENDS[0]),
+        (ReturnsADistance, BACKENDS[0]),
+        (ReturnsADistance, BACKENDS[1]),
+        (AveragesThroughData, BACKENDS[1]),
+    ],
+)
+def test_widening_to_the_step_changes_no_result(build, options):
+    transform = JitTransform(JitConfig(**options, on_error="raise"))
+    assert_same_state(fit(build, transform), fit(build), 1e-5)
+    assert (transform.report.compiled_steps, transform.report.fallbacks) == (3, 0)
+
+
+def test_logged_number_costs_no_compile_after_a_break():
+    class Anneals(Flat):
+        epsilon = 1.0
+
+        def training_step(self, x, batch_idx):
+            self.log("epsilon", self.epsilon)
+            torch._dynamo.graph_break()
+            loss = self(x).square().mean()
+            self.log("loss", loss)
+            return loss
+
+        def on_train_batch_end(self, *args):
+            self.epsilon *= 0.9
+
+    module = fit(Anneals, transform := step(), shapes=[VECTORS] * 10)
+    assert module.trainer.callback_metrics["epsilon"] == pytest.approx(0.9**9)
+    assert transform.report.graphs <= 3
+
+
+@pytest.mark.parametrize("build", [ReturnsADistance, lambda: Task(stack())])
+def test_neither_dynamo_nor_the_callback_keeps_the_model(build):
+    weight = weakref.ref(next(fit(build, transform := cheap("@auto")).parameters()))
+    fit(stack, cheap())  # Lightning holds on to its last module in places
+    vars(transform).pop("log"), vars(transform).pop("log_dict")  # bound to the module by Lightning
+    gc.collect()
+    assert weight() is None and transform.report.compiled_steps == 3

@@ -39,6 +39,8 @@ class TorchBackend(Backend):
             raise JitConfigError(f"torch.compile refuses torch_kwargs={config.torch_kwargs}: {brief(error)}") from None
 
     def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if self.name == "inductor" and torch.__version__ < "2.13" and any(map(_clamps_a_float, graph.graph.nodes)):
+            raise NotImplementedError("before torch 2.13 it truncates min() and max() of a changing Python float")
         on_cpu = all(value.is_cpu for value in inputs if isinstance(value, torch.Tensor))
         with self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext():
             return (self._compiler_for_cpu if on_cpu else self._compiler)(graph, inputs)
@@ -58,6 +60,10 @@ class TorchBackend(Backend):
             yield
         finally:
             GraphLowering.save_output_code = before
+
+
+def _clamps_a_float(node: torch.fx.Node) -> bool:
+    return node.target in (torch.sym_min, torch.sym_max) and isinstance(node.meta.get("example_value"), torch.SymFloat)
 
 
 def _compiler(kwargs: dict[str, Any]) -> Any:

@@ -92,6 +92,13 @@ def changes_an_input(node: Node, made_here: Collection[Node]) -> bool:
     return target is not None
 
 
+def writes_through_data(node: Node) -> bool:
+    """As in `weight.data.clamp_(...)` or `weight.data = ...`."""
+    name = getattr(node.target, "__name__", node.target)
+    value = _value(node)
+    return name == "set_" or (name == "_get_data_attr" and value is not None and value._version > 0)
+
+
 def _shows(node: Node, base: torch.Tensor) -> bool:
     value = node.meta.get("example_value")
     tensors = value if isinstance(value, tuple | list) else [value]

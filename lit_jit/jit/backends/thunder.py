@@ -16,7 +16,7 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.utils._pytree import tree_map
 
 from lit_jit.jit.backends.base import Backend, Sink, with_strides
-from lit_jit.jit.backends.pieces import changes_an_input, compile_in_pieces
+from lit_jit.jit.backends.pieces import changes_an_input, compile_in_pieces, writes_through_data
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.dynamo import outside_checkpoints
 from lit_jit.jit.errors import JitConfigError, MissingBackendError, brief
@@ -70,6 +70,8 @@ class ThunderBackend(Backend):
             raise JitConfigError(f"Thunder refuses thunder_kwargs={config.thunder_kwargs}: {brief(error)}") from None
 
     def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if any(map(writes_through_data, graph.graph.nodes)):
+            raise NotImplementedError("it would lose a write through `.data`; use `with torch.no_grad():` there")
         numbers = itertools.count()
         with outside_checkpoints():  # Thunder tries operators out, and they save tensors
             return compile_in_pieces(graph, lambda piece: self._compile_piece(piece, inputs, numbers))

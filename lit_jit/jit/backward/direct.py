@@ -70,10 +70,12 @@ class Direct:
         gradients: Sequence = arguments[0] if self.boxed_grads_call else arguments
         keeps_graph = replay.keeps_graph()
         if gradients[self._slot] is None:
-            call.partly_done |= not keeps_graph
+            if call.inputs and not keeps_graph:
+                call.keep(call.inputs)
+                call.inputs = ()
             return (None,) * len(node.needs_input_grad)
-        if keeps_graph or call.partly_done or call.eager_because or torch.is_grad_enabled():
-            if call.inputs and self._goes_eager(node):
+        if keeps_graph or call.kept or call.eager_because or torch.is_grad_enabled():
+            if (call.inputs or call.kept) and self._goes_eager(node):
                 return self._eager_gradients(node, gradients[self._slot])
         else:
             call.inputs = ()
@@ -84,7 +86,7 @@ class Direct:
         if call.eager_because is None:
             if torch.is_grad_enabled():
                 call.go_eager(replay.DIFFERENTIATED_TWICE)
-            elif call.partly_done:
+            elif call.kept:
                 call.go_eager(replay.IN_PARTS)
             elif replay.overwrites_what_it_saved(self._original):
                 call.go_eager(replay.RETAINED)
@@ -92,9 +94,10 @@ class Direct:
 
     def _eager_gradients(self, node: _Node, gradient: Tensor) -> Gradients:
         call = node.call
-        if node.versions != [as_tensor(call.inputs[i])._version for i in self._graph.setting.activations]:
+        inputs = call.kept or call.inputs
+        if node.versions != [as_tensor(inputs[i])._version for i in self._graph.setting.activations]:
             raise call.changed_input()
-        found = replay.eager_gradients(call, call.inputs, (gradient,))
+        found = replay.eager_gradients(call, inputs, (gradient,))
         if not replay.keeps_graph():
             call.inputs = ()
         in_order = (found[i] for i in self._order)

@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 from lit_jit.jit import dynamo
 from lit_jit.jit.backward import replay
 from lit_jit.jit.backward.replay import Call, Gradients, Graph, as_tensor
+from lit_jit.jit.backward.unused import Mender, Outputs
 from lit_jit.jit.errors import CompileError
 from lit_jit.jit.sketch import ancestors
 
@@ -20,7 +21,6 @@ class _Context(Protocol):
     """The fork's autograd node."""
 
     call: Call
-    kept: Sequence[object] | None  # the inputs, once autograd has freed them
     saved_tensors: tuple[Tensor, ...]
     next_functions: tuple[tuple[Node | None, int], ...]
 
@@ -83,7 +83,6 @@ class _Fork(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
-        ctx.kept = None
         ctx.set_materialize_grads(False)
         call.node = ctx._sequence_nr()
         # Autograd frees these after the backward, and an activation checkpoint does not hold them at all.
@@ -100,16 +99,18 @@ class _Fork(torch.autograd.Function):
             call.go_eager(cause)
             for node in _compiled_nodes(ctx):
                 node._forward_cls = _Silent  # type: ignore[attr-defined]
+        outputs = Outputs(call, gradients)
         inputs = _inputs(ctx) if call.eager_because else None
-        reached, reachable = _reach(call, gradients)
-        if reached != reachable and not replay.keeps_graph():
-            with suppress(CompileError):  # in eager code, the rest can still have a backward of its own
-                ctx.kept = inputs or _inputs(ctx)
-                call.partly_done = True
-        if inputs is not None:
+        if inputs is None and (outputs.leave_inputs_out or outputs.may_blow_up):
+            with suppress(CompileError):
+                inputs = _inputs(ctx)
+        if inputs is not None and outputs.leave_inputs_out and not replay.keeps_graph():
+            call.keep(inputs)
+        if inputs is not None and call.eager_because:
             return (None, *[None] * len(gradients), *replay.eager_gradients(call, inputs, gradients))
-        if len(reached) < len(trained):
-            _drop_zeros(ctx, reached)
+        if len(outputs.reached) < len(trained) or outputs.may_blow_up:
+            edges = dict(zip(ctx.next_functions[len(gradients) :], trained, strict=True))
+            Mender(call, outputs, edges, inputs).attach(_compiled_nodes(ctx))
         return (None, *gradients, *[None] * len(trained))
 
 
@@ -131,7 +132,7 @@ def _compiled_nodes(ctx: _Context) -> list[Node]:
 def _cause_for_eager(ctx: _Context) -> str | None:
     if torch.is_grad_enabled():
         return replay.DIFFERENTIATED_TWICE if _compiled_nodes(ctx) else None
-    if ctx.call.partly_done:
+    if ctx.call.kept is not None:
         return replay.IN_PARTS
     if replay.keeps_graph():
         functions = [node._forward_cls for node in _compiled_nodes(ctx)]  # type: ignore[attr-defined]
@@ -140,8 +141,8 @@ def _cause_for_eager(ctx: _Context) -> str | None:
 
 
 def _inputs(ctx: _Context) -> Sequence[object]:
-    if ctx.kept is not None:
-        return ctx.kept
+    if ctx.call.kept is not None:
+        return ctx.call.kept
     try:
         saved = ctx.saved_tensors
     except RuntimeError as error:
@@ -152,36 +153,3 @@ def _inputs(ctx: _Context) -> Sequence[object]:
     for i, tensor in zip(ctx.call.graph.setting.activations, saved, strict=True):
         inputs[i] = tensor
     return inputs
-
-
-def _reach(call: Call, gradients: Gradients) -> tuple[set[int], set[int]]:
-    """The inputs that these gradients lead to, and those that gradients of all outputs would."""
-    setting = call.graph.setting
-    reach = setting.sketch.gradients_reach
-    if reach is None or setting.overwritten:
-        return set(setting.trained), set(setting.trained)
-    reached: set[int] = set()
-    reachable: set[int] = set()
-    for position, gradient in zip(call.outputs, gradients, strict=True):
-        reachable |= reach[position]
-        if gradient is not None:
-            reached |= reach[position]
-    return reached, reachable
-
-
-def _drop_zeros(ctx: _Context, reached: set[int]) -> None:
-    """An optimizer skips a parameter with no gradient, but decays one whose gradient is zero."""
-    edges = ctx.next_functions[len(ctx.call.outputs) :]
-    idle = {edge for i, edge in zip(ctx.call.graph.setting.trained, edges, strict=True) if i not in reached}
-
-    def drop_once(node: Node) -> None:
-        dropped = [edge in idle for edge in node.next_functions]
-
-        def hook(gradients: Gradients, _: Gradients) -> Gradients:
-            handle.remove()
-            return tuple(None if drop else gradient for drop, gradient in zip(dropped, gradients, strict=True))
-
-        handle = node.register_hook(hook)
-
-    for node in _compiled_nodes(ctx):
-        drop_once(node)

@@ -19,6 +19,7 @@ Gradients = tuple[Tensor | None, ...]
 DIFFERENTIATED_TWICE = "it is differentiated twice (create_graph=True, as in a gradient penalty)"
 RETAINED = "its backward runs more than once (retain_graph=True)"
 IN_PARTS = "its outputs are backpropagated in separate backward calls"
+NOT_FINITE = "an output that the loss does not use has no finite gradient (detach that output)"
 
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
@@ -53,6 +54,9 @@ class Graph(Protocol):
     def replayed(self, cause: str) -> None:
         """Told before a call runs again eagerly."""
 
+    def after_batch(self, action: Callable[[], None]) -> None:
+        """At once, where no Trainer's batch is running."""
+
     def check_draws(self, call: "Call", inputs: Sequence[object], results: Sequence[object]) -> None:
         """Given the eager results of a call that draws random numbers."""
 
@@ -66,12 +70,20 @@ class Call:
     random: RandomState | None
     outputs: Sequence[int] = ()  # those with gradients, counting the overwritten inputs after the graph's own
     node: int | None = None  # the sequence number of the autograd node behind them
-    partly_done: bool = False  # a backward has freed what was saved, yet left some outputs out
+    kept: Sequence[object] | None = None  # the inputs, after a backward that freed them but left some outputs out
     eager_because: str | None = None
 
     def go_eager(self, cause: str) -> None:
         self.eager_because = cause
         self.graph.replayed(cause)
+
+    def keep(self, inputs: Sequence[object]) -> None:
+        """In eager code, the outputs that a backward left out can still have one of their own."""
+        self.kept = inputs
+        self.graph.after_batch(self._let_go)
+
+    def _let_go(self) -> None:
+        self.kept = None
 
     def changed_input(self) -> CompileError:
         return CompileError(
