@@ -13,6 +13,7 @@ from lit_jit.jit import advice, dynamo
 from lit_jit.jit.backends import make_backend
 from lit_jit.jit.cache import CodeCache
 from lit_jit.jit.config import JitConfig
+from lit_jit.jit.encoder_layer import mend_encoder_layers
 from lit_jit.jit.errors import CompileError, brief
 from lit_jit.jit.frames import FrameCompiler, Rules
 from lit_jit.jit.graph import CompiledGraph
@@ -158,6 +159,7 @@ class Group:
         if path := self.dump_path("fx.py"):
             path.write_text(graph.print_readable(print_output=False), encoding="utf-8")
         try:
+            mend_encoder_layers(graph)
             with dynamo.eager_backward_lowering():
                 compiled = CompiledGraph(graph, self._backend.compile(graph, inputs), self)
         except dynamo.RestartTracing:

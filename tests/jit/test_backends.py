@@ -9,7 +9,7 @@ from torch import nn
 
 from lit_jit import JitConfig, JitTransform
 from tests.helpers import assert_same_state, succeeds, trainer
-from tests.jit.zoo import CHEAP, cheap, fit, fit_zoo, loader, stack
+from tests.jit.zoo import CHEAP, ZOO, cheap, fit, fit_zoo, loader, stack
 
 BACKENDS = ["torch", "thunder", "onnxruntime"]
 
@@ -158,3 +158,20 @@ def test_evaluation_under_inference_mode():
     expected, actual = (trainer(callbacks=c).predict(module, loader([(4, 8)])) for c in ([], [transform]))
     torch.testing.assert_close(actual, expected)
     assert transform.report.graphs == 1
+
+
+@pytest.mark.parametrize("backend", ["torch", "thunder"])
+def test_stock_encoder_layer_evaluates_a_transposed_input(backend):
+    module, data = fit_zoo("vit"), loader([ZOO["vit"][1]])
+    transform = JitTransform(JitConfig(**{f"use_{backend}": True}, on_error="raise"))
+    expected, actual = (trainer(callbacks=c).predict(module, data) for c in ([], [transform]))
+    torch.testing.assert_close(actual, expected)
+    assert transform.report.graphs > 0
+
+
+@pytest.mark.parametrize(("name", "selector"), [("flat-cnn", "norm"), ("vae", "@auto")])
+@pytest.mark.filterwarnings("ignore:JitTransform")
+def test_onnxruntime_trains_batch_norm_and_draws_torchs_normal_numbers(name, selector):
+    transform = JitTransform(JitConfig(selector, use_onnxruntime=True, on_error="raise"))
+    assert_same_state(fit_zoo(name, transform), fit_zoo(name))
+    assert transform.report.compiled_steps == 3

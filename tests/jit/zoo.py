@@ -263,7 +263,7 @@ class Demo(LightningTransformer):
 
 def _resnet(dropout):
     stages = [nn.Sequential(Residual(4, dropout), Residual(4, dropout)) for _ in range(2)]
-    return Task(nn.Sequential(nn.Conv2d(3, 4, 3), *stages, nn.Flatten(), nn.Linear(144, 2)))
+    return Task(nn.Sequential(nn.Conv2d(3, 4, 3), *stages, nn.Flatten(), nn.Linear(144, 2), nn.Tanh()))
 
 
 VECTORS, IMAGES, TOKENS = (4, 8), (4, 3, 8, 8), None

@@ -22,6 +22,14 @@ from lit_jit.jit.backends.base import Backend, with_strides
 aten = torch.ops.aten
 # Their backward operators have no ONNX form, or their ONNX form lacks the outputs that backward needs.
 _ALSO_DECOMPOSED = [aten.native_layer_norm, aten.native_group_norm, aten.native_dropout]
+# ONNX's own batch norm would come out in its form for inference.
+_ALSO_DECOMPOSED += [aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional]
+_DRAWS: dict[object, Callable[..., Tensor]] = {
+    aten.rand.default: torch.rand,
+    aten.rand_like.default: torch.rand,
+    aten.randn.default: torch.randn,
+    aten.randn_like.default: torch.randn,
+}
 
 
 class OnnxRuntimeBackend(Backend):
@@ -60,7 +68,8 @@ def _to_session(graph: GraphModule, inputs: list[Tensor], dump: Path | None) -> 
     used = [int(item.name.removeprefix("input")) for item in session.get_inputs()]
 
     def run(*args: Tensor) -> list[Tensor | None]:
-        values = [*args, *(torch.rand(shape, dtype=dtype) for shape, dtype in specs[len(args) :])]
+        draws = zip(random, specs[len(args) :], strict=True)
+        values = [*args, *(_DRAWS[node.target](shape, dtype=dtype) for node, (shape, dtype) in draws)]
         arrays = session.run(None, {f"input{i}": values[i].detach().contiguous().numpy() for i in used})
         known = dict(zip(sources, args, strict=True))
         for node, array in zip(computed, arrays, strict=True):
@@ -81,8 +90,8 @@ def _with_outputs(graph: GraphModule, nodes: list[torch.fx.Node]) -> GraphModule
 
 
 def _lift_random(graph: GraphModule) -> list[torch.fx.Node]:
-    """Turn dropout's random draws into inputs, so that torch's seed governs them and not ONNX Runtime's."""
-    draws = [node for node in graph.graph.nodes if node.target in (aten.rand.default, aten.rand_like.default)]
+    """Turn random draws, such as dropout's, into inputs, so that torch's seed governs them and not ONNX Runtime's."""
+    draws = [node for node in graph.graph.nodes if node.target in _DRAWS]
     for i, node in enumerate(draws):
         with graph.graph.inserting_before(next(n for n in graph.graph.nodes if n.op != "placeholder")):
             node.replace_all_uses_with(graph.graph.placeholder(f"random_{i}"))
