@@ -64,6 +64,7 @@ class JitTransform(namespaces.Callback):
         self._settled = False
         self._introduced = False
         self._announced = False
+        self._announced_training = False
         self._replaced = False
         self._cuda_graphs = False
 
@@ -156,8 +157,11 @@ class JitTransform(namespaces.Callback):
             if self._survey.end_step(pl_module):
                 self._install(trainer, pl_module)
                 return
-        if not self._announced and (trainer.training or trainer.state.fn != "fit"):
+        # Only training has a coverage, so it gets its line even after that of an earlier `validate`.
+        is_due = not self._announced_training if trainer.training else not self._announced and trainer.state.fn != "fit"
+        if is_due:
             self._announced = True
+            self._announced_training |= trainer.training
             rank_zero_info(headline(self.report))
 
     def _on_stage_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

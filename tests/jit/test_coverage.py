@@ -166,3 +166,12 @@ def test_steps_are_counted_with_compiling_off():
     with own_warnings() as messages:
         fit(stack, transform := JitTransform(JitConfig(use_torch=False)))
     assert transform.report == JitReport(steps=3) and not messages
+
+
+def test_training_gets_its_first_line_after_an_earlier_validation(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
+    module, data = Task(stack()), loader([VECTORS] * 2)
+    runner = trainer(callbacks=[cheap(torch_kwargs={"backend": "eager"})])
+    runner.validate(module, data)
+    runner.fit(module, data)
+    assert sum("1 of 1 step(s) compiled; coverage 92%" in text for text in caplog.messages) == 1
