@@ -39,7 +39,7 @@ def train(name: str, compiled: bool, cache_dir: str | None) -> dict[str, Any]:
 
     accelerator = choose_accelerator("auto")
     timed = Timed(Clock(10, accelerator, choose_precision(accelerator)))
-    transform = JitTransform(JitConfig(use_torch=compiled, cache_dir=cache_dir))
+    transform = JitTransform(JitConfig("@blocks", use_torch=compiled, cache_dir=cache_dir))
     trainer = bare_trainer(timed, transform, accelerator=accelerator, precision=timed.clock.precision)
     trainer.fit(Classifier(model), torch.utils.data.DataLoader([inputs] * 100, batch_size=None))
     return timed.clock.result(inputs[0].numel()) | {"graphs": transform.report.graphs}

@@ -94,6 +94,8 @@ class Selection:
             return True
         if not self.widens or coverage >= widen.ENOUGH:
             return False
+        of_others = self._parts_of_others(self._step if self._auto is None else self._auto)
+        found = [leftover for leftover in found if leftover.module not in of_others]
         modules, expected = widen.worth_selecting(found, coverage)
         loose = sum(item.share for item in found if not item.selectable and item.module not in self.modules)
         bypassed = any(part in modules for choice in self.choices for part in choice.module.modules())
@@ -101,10 +103,16 @@ class Selection:
             self.widening.step = True
             self.widening.step_must_beat = None if bypassed else expected
             modules = [] if bypassed else modules
-        elif not modules:
-            return False
-        self.widening.paths += [name for name, module in pl_module.named_modules() if module in modules]
-        return True
+            self._add_paths(pl_module, modules)
+            return True
+        return self._add_paths(pl_module, modules)
+
+    def _add_paths(self, pl_module: nn.Module, modules: list[nn.Module]) -> bool:
+        """Whether any is new."""
+        paths = [name for name, module in pl_module.named_modules() if module in modules]
+        new = [path for path in paths if path not in self.widening.paths]
+        self.widening.paths += new
+        return bool(new)
 
     def _first_with(self, selector: str) -> int | None:
         return next((i for i, config in enumerate(self._configs) if config.module_selector == selector), None)
@@ -153,9 +161,9 @@ class Selection:
             blocks = widen.shared_blocks(pl_module, [(choice.name, choice.module) for choice in self.choices])
             apart = [c for c in self.choices if several_passes or c.index != index or c.module in blocks]
         self.steps = {}
-        if index is None or dynamo.compiled_by_user(pl_module):
-            return
         compiled_by_user = [module for module in pl_module.modules() if dynamo.compiled_by_user(module)]
+        if index is None or pl_module in compiled_by_user or (self.is_auto and compiled_by_user):
+            return
         for name in STEPS:
             if name not in self._groups:
                 self._groups[name] = StepGroup(self._configs[index], pl_module, name, self._tracker, self.is_auto)
@@ -171,13 +179,16 @@ class Selection:
         for path in self.widening.paths:
             with suppress(AttributeError):  # a checkpoint's path, in a model that has changed since
                 found += select.blocks_or_whole(path, pl_module.get_submodule(path))
-        of_others = {part for choice in self.choices if choice.index != index for part in choice.module.modules()}
+        of_others = self._parts_of_others(index)
         choices = []
         for name, module in found:
             if module not in of_others and widen.is_free(module, taken):
                 choices.append(Choice(index, name, module, widened=True))
                 taken.add(module)
         return choices
+
+    def _parts_of_others(self, index: int | None) -> set[nn.Module]:
+        return {part for choice in self.choices if choice.index != index for part in choice.module.modules()}
 
     def _group_of(self, choice: Choice) -> Group:
         key = (choice.index, choice.widened, select.structure(choice.module))

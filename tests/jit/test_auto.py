@@ -249,3 +249,26 @@ def test_head_that_joins_later_in_the_run_is_found():
     with own_warnings() as messages:
         fit(lambda: Phases(headed()), transform := cheap("@auto"), shapes=[VECTORS] * 7)
     assert "model.3" in compiled_names(transform) and transform.report.coverage == 1 and not messages
+
+
+def test_widening_leaves_what_the_user_compiled_to_the_users_backend():
+    graphs = []
+
+    def build():
+        return torch.compile(stack(block=Block)[1], backend=lambda graph, inputs: graphs.append(graph) or graph)
+
+    with own_warnings():
+        fit(build, transform := cheap("@auto"))
+    assert len(graphs) == 1 and transform.report.graphs == 0 and "already compiled" in str(transform.report)
+
+
+def test_widening_ends_at_what_another_config_holds():
+    configs = [JitConfig(torch_kwargs=CHEAP), JitConfig("teacher", torch_kwargs=CHEAP)]
+
+    class Bypasses(ZOO["distillation"][0]):
+        def training_step(self, x, batch_idx):
+            return F.mse_loss(self.model(x), self.teacher.forward(x))
+
+    with pytest.warns(UserWarning, match="most of the step is eager"):
+        fit(lambda: Bypasses(0.0), transform := JitTransform(configs), shapes=[VECTORS] * 4)
+    assert not any(name.startswith("teacher") for name in compiled_names(transform))
