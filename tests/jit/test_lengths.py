@@ -60,7 +60,7 @@ def test_padded_batches_compile_once(kind, widths, slack, options, graphs):
     assert (transform.report.graphs, transform.report.fallbacks) == (graphs, 0)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch itself marks an input that a graph returns")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="on torch 2.11 an input of a whole model keeps a mark")
 def test_the_users_tensors_keep_no_mark():
     transform = cheap("", on_error="raise")
     fit("bert", (23, 29), 0, transform)
