@@ -271,7 +271,7 @@ def test_inductor_takes_the_counters():
     transform = JitTransform(JitConfig("@step", on_error="eager" if torch.__version__ < "2.13" else "raise"))
     run = {"shapes": [shape] * 13}
     assert_same_state(fit(lambda: build(0.0), transform, **run), fit(lambda: build(0.0), **run))
-    assert transform.report.graphs <= 2  # before and after the warm-up of its divergence
+    assert transform.report.modules[0].graphs <= 2  # before and after the warm-up of its divergence
 
 
 class Flat(Task):
