@@ -16,7 +16,8 @@ from benchmarks.models import MODELS
 from benchmarks.process import environment
 from benchmarks.turns import Repeated, Result, Turns, endless_trainer, take_turns
 from lit_jit import JitTransform
-from lit_jit.train.hardware import choose_accelerator, choose_precision, keep_freed_memory
+from lit_jit.jit.tuning.heap import keep_freed_memory
+from lit_jit.train.hardware import choose_accelerator, choose_precision
 
 CONTENDERS = ["eager", "hand-tuned", "torch.compile", "JitTransform"]
 

@@ -75,6 +75,9 @@ class Meter:
     def saw_nothing(self) -> bool:
         return not self._records
 
+    def flops_per_compiled_call(self) -> list[int]:
+        return [self._amount(record) for record in self._records if record.call is not None]
+
     def eager_work(self) -> list[Work]:
         amounts = [self._amount(record) for record in self._records]
         total = sum(amounts)

@@ -39,6 +39,9 @@ class Owner(Protocol):
     def accepts(self, graph: "CompiledGraph", inputs: Sequence[object]) -> bool:
         """Asked before the graph's first run."""
 
+    def failed(self, error: BaseException) -> None:
+        """The backend's code raised, and the call ran eagerly."""
+
     def ran_eagerly(self, reason: str, advice: str) -> None:
         """Some calls of a graph that compiled cannot use it."""
 
@@ -78,11 +81,19 @@ class CompiledGraph:
         return self.source(*inputs)
 
     def _run(self, inputs: Sequence[object]) -> tuple[Call | None, Sequence[object]]:
-        if not self._differentiable:
-            return None, self.compiled(*inputs)
-        if self._direct is not None and can_hold_inputs():
-            return self._direct.run(inputs)
-        return run_forked(self, inputs, None if self._inspected else self._inspect)
+        try:
+            if not self._differentiable:
+                return None, self.compiled(*inputs)
+            if self._direct is not None and can_hold_inputs():
+                return self._direct.run(inputs)
+            return run_forked(self, inputs, None if self._inspected else self._inspect)
+        except (RuntimeError, MemoryError) as error:
+            # A plan that the user never asked for must not end their run, as when it runs out of memory.
+            if not self._owner.tracker.on_trial or self.setting.sketch.changed_inputs:
+                raise
+            self._owner.failed(error)
+        self._eager = True
+        return None, self.source(*inputs)
 
     def _inspect(self, inputs: Sequence[object], results: Sequence[object]) -> None:
         self._inspected = True

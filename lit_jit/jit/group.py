@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -144,7 +145,14 @@ class Group:
         return self._cache.active() if self._cache else nullcontext()
 
     def accepts(self, graph: CompiledGraph, inputs: Sequence[object]) -> bool:
-        return True
+        if self.tracker.check is None:
+            return True
+        start = time.perf_counter() - self.report.compile_seconds  # a backend may add its own share meanwhile
+        fault = self.tracker.check(graph.source, graph.compiled, inputs)
+        self.report.compile_seconds = time.perf_counter() - start
+        if fault:
+            self.give_up(fault)
+        return not fault
 
     def ran_eagerly(self, reason: str, advice: str) -> None:
         self.tracker.odd_calls += 1
@@ -160,6 +168,8 @@ class Group:
             path.write_text(graph.print_readable(print_output=False), encoding="utf-8")
         try:
             mend_encoder_layers(graph)
+            if self.tracker.rewrite:
+                self.tracker.rewrite(graph)
             with dynamo.eager_backward_lowering():
                 compiled = CompiledGraph(graph, self._backend.compile(graph, inputs), self)
         except dynamo.RestartTracing:
@@ -223,12 +233,14 @@ class Group:
 
     def _note_fallback(self, reason: str) -> bool:
         """Whether it calls for a warning."""
+        if reason not in self.tracker.faults:
+            self.tracker.faults.append(reason)
         if self.widened:
             self._withdraw(reason)
             return False
         if reason not in self.report.fallbacks:
             self.report.fallbacks.append(reason)
-        if self.config.on_error == "raise":
+        if self.config.on_error == "raise" and not self.tracker.on_trial:
             raise CompileError(
                 f"Compiling {self.report.label} failed: {reason}. "
                 "Select other modules or another backend, or set on_error='eager' to run this part uncompiled."

@@ -21,18 +21,18 @@ class RandomState:
     def restored(self) -> Iterator[None]:
         """Draws inside start from this state, and those afterwards go on as if there had been none."""
         now = RandomState(self._accelerators)
-        self._apply()
+        self.apply()
         try:
             yield
         finally:
-            now._apply()
+            now.apply()
 
     def is_current(self) -> bool:
         now = RandomState(self._accelerators)
         pairs = zip([self._host, *self._accelerators.values()], [now._host, *now._accelerators.values()], strict=True)
         return all(torch.equal(before, after) for before, after in pairs)
 
-    def _apply(self) -> None:
+    def apply(self) -> None:
         torch.set_rng_state(self._host)
         for device, state in self._accelerators.items():
             torch.get_device_module(device).set_rng_state(state, device)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 
 @dataclass
@@ -50,6 +50,15 @@ class EagerPart:
     advice: str
 
 
+class TrialReport(TypedDict):
+    """One plan that the tuner tried."""
+
+    name: str
+    seconds: float | None  # a step; None if it was dropped before it had been timed
+    compile_seconds: float
+    outcome: str
+
+
 @dataclass
 class JitReport:
     """What really compiled, on this rank.
@@ -61,6 +70,9 @@ class JitReport:
         coverage: The share of a training batch's matmul, convolution and attention FLOPs that ran in compiled graphs,
             from 0 to 1. Where it has no such FLOPs, the share of the parameters. It is 0 until a batch has trained.
         left_eager: The largest parts of the rest.
+        plan: With `tune`, the name of the plan in use. It is None until the choice is made.
+        trials: Each plan that this run tried.
+        speedup: The chosen plan's speed over the user's own eager step, where that was measured.
     """
 
     modules: list[ModuleReport] = field(default_factory=list)
@@ -69,6 +81,12 @@ class JitReport:
     compiled_steps: int = 0
     coverage: float = 0.0
     left_eager: list[EagerPart] = field(default_factory=list)
+    plan: str | None = None
+    trials: list[TrialReport] = field(default_factory=list)
+    speedup: float | None = None
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(vars(JitReport()) | state)  # a report that an earlier release pickled lacks some fields
 
     @property
     def graphs(self) -> int:
@@ -97,7 +115,8 @@ class JitReport:
             for module in self.modules
         ]
         details = {"modules": modules, "left_eager": [asdict(part) for part in self.left_eager]}
-        return totals(self) | details | {"notes": list(self.notes), "verify": self._payback()}
+        tuning = {"plan": self.plan, "trials": [dict(trial) for trial in self.trials], "speedup": self.speedup}
+        return totals(self) | details | tuning | {"notes": list(self.notes), "verify": self._payback()}
 
     def _payback(self) -> dict[str, Any] | None:
         timed = [module.verify for module in self.modules if module.verify and "calls_per_step" in module.verify]
@@ -126,7 +145,18 @@ class JitReport:
             step = payback["break_even_step"]
             pays = "never pays for itself" if step is None else f"pays for itself at step {step}"
             lines.append(f"The compiled modules run at {payback['speedup']:.2f}x eager speed; compiling {pays}.")
-        return "\n".join(lines + self.notes)
+        return "\n".join(lines + _trial_lines(self.trials) + self.notes)
+
+
+def _trial_lines(trials: list[TrialReport]) -> list[str]:
+    if not trials:
+        return []
+    width = max(len(trial["name"]) for trial in trials)
+    lines = [f"{'plan':{width}}  ms a step  compile s  outcome"]
+    for trial in trials:
+        time = "" if trial["seconds"] is None else f"{trial['seconds'] * 1e3:.1f}"
+        lines.append(f"{trial['name']:{width}}  {time:>9}  {trial['compile_seconds']:9.1f}  {trial['outcome']}")
+    return lines
 
 
 def totals(report: JitReport) -> dict[str, Any]:
@@ -144,6 +174,8 @@ def totals(report: JitReport) -> dict[str, Any]:
 
 
 def headline(report: JitReport) -> str:
+    if report.plan is not None and not report.modules:
+        return f"JitTransform: the plan is '{report.plan}', which compiles nothing."
     modules = sum(len(module.calls) for module in report.modules if module.graphs)
     line = (
         f"JitTransform: {report.graphs} graph(s) for {modules} module(s) in {report.compile_seconds:.1f} s; "

@@ -37,7 +37,9 @@ class Selection:
         self._configs = configs
         self._tracker = tracker
         self._groups: dict[Hashable, Group] = {}
+        self._installed: list[tuple[Choice, Group]] = []
         self._code: StepCode | None = None
+        self._several_passes = False
         self._auto = self._first_with(select.AUTO)
         self._step = self._first_with(select.STEP)
 
@@ -63,19 +65,24 @@ class Selection:
             self._code = read_step(pl_module, "training_step")
             self._tracker.code = read_habits(pl_module, trainer.callbacks)  # type: ignore[attr-defined]
         # One graph would tie together what separate backward passes need apart.
-        several_passes = len(trainer.optimizers) > 1 or self._tracker.code.takes_gradients
+        self._several_passes = len(trainer.optimizers) > 1 or self._tracker.code.takes_gradients
         self.choices = self._selected(pl_module)
-        self._choose_steps(pl_module, self._code, several_passes)
+        self._choose_steps(pl_module, self._code, self._several_passes)
 
-        uninstall(pl_module)
         for group in self.groups:
             group.report.calls = {name: count for name, count in group.report.calls.items() if count}
-        for choice in self.choices:
-            group = self._group_of(choice)
-            install(choice.module, choice.name, group)
+        self._installed = [(choice, self._group_of(choice)) for choice in self.choices]
+        for choice, group in self._installed:
             if not choice.widened and not self.steps:  # the others are listed from their first call on
                 group.report.calls.setdefault(choice.name, 0)
         self._tracker.report.modules = [group.report for group in self.groups if group.report.calls]
+        self.put_on(pl_module)
+
+    def put_on(self, pl_module: LightningModule) -> None:
+        """In place of any other selection."""
+        uninstall(pl_module)
+        for choice, group in self._installed:
+            install(choice.module, choice.name, group)
         if self.choices or self.steps:
             pl_module._compiled = True  # type: ignore[assignment]
         else:
@@ -84,6 +91,15 @@ class Selection:
     def let_go(self) -> None:
         """So that a callback that is kept for its report does not keep the model."""
         self.choices = []
+        self._installed = []
+
+    def merge(self) -> bool:
+        """Has "@auto" compile the step with its blocks inside. Returns whether anything has changed."""
+        if not self.is_auto or self._several_passes or self.widening.merged or self.widening.step is False:
+            return False
+        self.widening.step = True
+        self.widening.merged = True
+        return True
 
     def widen(self, pl_module: nn.Module, found: list[Leftover], coverage: float) -> bool:
         """Takes in what a measured step left eager. Returns whether anything has changed."""
@@ -158,7 +174,8 @@ class Selection:
             if self.widening.step or widen.calls_for_step(pl_module, own, code, several_passes):
                 index = self._auto
             self.choices += self._widened(pl_module, self._auto)
-            blocks = widen.shared_blocks(pl_module, [(choice.name, choice.module) for choice in self.choices])
+            selected = [(choice.name, choice.module) for choice in self.choices]
+            blocks = [] if self.widening.merged else widen.shared_blocks(pl_module, selected)
             apart = [c for c in self.choices if several_passes or c.index != index or c.module in blocks]
         self.steps = {}
         compiled_by_user = [module for module in pl_module.modules() if dynamo.compiled_by_user(module)]

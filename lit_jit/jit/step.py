@@ -63,7 +63,7 @@ class StepGroup(Group):
             return self.run(call_function, module, (step, *args), kwargs)
 
     def accepts(self, graph: CompiledGraph, inputs: Sequence[object]) -> bool:
-        return not self.config.verify or verify_graph(self, graph, inputs)
+        return super().accepts(graph, inputs) and (not self.config.verify or verify_graph(self, graph, inputs))
 
     def ran_eagerly(self, reason: str, advice: str) -> None:
         if not self.widened:

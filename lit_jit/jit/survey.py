@@ -30,12 +30,11 @@ class Survey:
             self._withdrawals_before = self._withdrawals()
             self._odd_calls_before = self._tracker.odd_calls
 
-    def end_step(self, pl_module: nn.Module) -> bool:
+    def end_step(self, pl_module: nn.Module, batches_left: float) -> bool:
         """Returns whether the next step is to be measured too, after the selection has been applied again."""
         meter = self._tracker.meter
         self._tracker.meter = None
-        if meter is None:
-            return False
+        assert meter is not None
         report = self._tracker.report
         found = widen.leftovers(meter.eager_work(), self._selection.modules)
         report.coverage = round(max(1.0 - sum(leftover.share for leftover in found), 0.0), 6)
@@ -51,6 +50,8 @@ class Survey:
             widening.settled_in = None
             if self._selection.widen(pl_module, found, report.coverage):
                 return True
+            if widen.calls_cost_too_much(meter.flops_per_compiled_call(), batches_left) and self._selection.merge():
+                return True
         widening.settled_in = self._period
         self._measured_at = self._state()
         self._second_look = False
@@ -59,7 +60,7 @@ class Survey:
 
     def warn_at_end(self, pl_module: nn.Module) -> None:
         report = self._tracker.report
-        if self._tracker.warned:
+        if self._tracker.warned or self._tracker.is_tuned:
             return
         if report.steps and self._measured_at is not None and report.compiled_steps < _LOW * report.steps:
             self._tracker.warn(
@@ -79,7 +80,7 @@ class Survey:
 
     def _warn_if_low(self, pl_module: nn.Module) -> None:
         report = self._tracker.report
-        if report.coverage >= _LOW:
+        if report.coverage >= _LOW or self._tracker.is_tuned:  # its speed was measured
             return
         largest = report.left_eager[0].advice if report.left_eager else ""
         if largest in self._tracker.warned or (self._tracker.warned and not report.graphs):

@@ -1,12 +1,17 @@
 """What all the groups of one callback share."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+from torch.fx import GraphModule
 
 from lit_jit.jit.coverage import Meter
 from lit_jit.jit.report import JitReport, ModuleReport
 from lit_jit.jit.step_code import Habits
+
+# Takes a graph, its compiled form and real inputs. Returns what is wrong, if anything is.
+Check = Callable[[GraphModule, Callable[..., object], Sequence[object]], str | None]
 
 
 @dataclass
@@ -19,10 +24,19 @@ class Tracker:
     code: Habits = field(default_factory=Habits)  # of the model and the callbacks
     waiting: list[Callable[[], None]] | None = None  # for the end of the batch, while one is running
     warned: set[str] = field(default_factory=set)
+    faults: list[str] = field(default_factory=list)  # why compiled code had to give way to eager code
+    # These are for the tuner.
+    check: Check | None = None  # of each graph, before its first run
+    rewrite: Callable[[GraphModule], None] | None = None  # of each graph, before it is compiled
+    on_trial: bool = False  # then a fault only drops the plan, and is worth no warning
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.check is not None
 
     def warn(self, cause: str, message: str) -> None:
         """One cause, one warning."""
-        if cause not in self.warned:
+        if cause not in self.warned and not self.on_trial:
             self.warned.add(cause)
             warnings.warn(f"JitTransform: {message}", stacklevel=2)
 

@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,9 +16,12 @@ from lit_jit.jit.random_state import RandomState
 
 Runner = Callable[[nn.Module, tuple, dict[str, Any]], Any]
 Result = dict[str, Tensor]
+Change = Callable[[Tensor], Tensor]
 
 _TOLERANCE_FULL, _TOLERANCE_HALF = 2e-3, 3e-2
 _HALF = (torch.float16, torch.bfloat16)
+_NUDGE = 3e-6  # some dozen roundings
+_STEADY_SIZE = 256  # the norm of a smaller tensor's noise is itself too noisy to go by
 
 
 class Trial:
@@ -35,7 +38,8 @@ class Trial:
     def forked_rng(self) -> AbstractContextManager[None]:
         return RandomState([self.device]).restored()
 
-    def mismatch(self, compiled: Runner) -> str | None:
+    def mismatch(self, compiled: Runner, slack: Mapping[str, float] | None = None) -> str | None:
+        """`slack` widens the tolerance for each result, as a share of its size."""
         before = RandomState([self.device])
         with before.restored():
             expected = self._run(self.eager)[0]
@@ -48,27 +52,44 @@ class Trial:
         if self.half or (self.device.type == "cuda" and torch.backends.cudnn.allow_tf32):
             # Rounding differs between the two, so each is measured against full precision.
             with self.forked_rng(), torch.autocast(self.device.type, enabled=False):
-                exact, tolerance = self._run(self.eager, widen=True)[0], _TOLERANCE_HALF
+                exact, tolerance = self._run(self.eager, _widened)[0], _TOLERANCE_HALF
         if actual.keys() != expected.keys():
             return f"{', '.join(sorted(actual.keys() ^ expected.keys()))} exists in only one of eager and compiled"
-        # A gradient that is zero in theory is all rounding, so it is judged against the others.
-        floor = 1e-2 * max((_norm(t) for name, t in exact.items() if name.startswith("gradient")), default=0.0)
+        scales = _scales(exact)
         for name, value in exact.items():
             if actual[name].shape != value.shape:
                 return f"{name} has shape {tuple(actual[name].shape)}, and {tuple(value.shape)} in eager"
-            scale = max(_norm(value), floor if name.startswith("gradient") else 0.0, 1e-30)
-            error = _norm(actual[name] - value) / scale
+            error = _norm(actual[name] - value) / scales[name]
+            allowed = tolerance + 3 * _norm(expected[name] - value) / scales[name] + (slack or {}).get(name, 0.0)
             finite = torch.equal(actual[name].isfinite(), expected[name].isfinite())
-            if not finite or error > tolerance + 3 * _norm(expected[name] - value) / scale:
+            if not finite or error > allowed:
                 return f"{name} differs from eager by {error:.2g} of its size"
         return None
+
+    def noise(self, other_draws: bool) -> dict[str, float]:
+        """How far eager's own results move under slightly other rounding, and under other random numbers if asked."""
+        generator = torch.Generator().manual_seed(0)
+
+        def nudged(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point() and tensor.layout == torch.strided and tensor.is_contiguous():
+                tensor.mul_(1 + _NUDGE * torch.randn(tensor.shape, generator=generator).to(tensor))
+            return tensor
+
+        before = RandomState([self.device])
+        with before.restored():
+            first = self._run(self.eager)[0]
+            with nullcontext() if other_draws else before.restored():
+                second = self._run(self.eager, nudged)[0]
+        moved = {name: _norm(second[name] - first[name]) / scale for name, scale in _scales(first).items()}
+        most = max(moved.values(), default=0.0)
+        return {name: moved[name] if value.numel() >= _STEADY_SIZE else most for name, value in first.items()}
 
     def seconds(self, runner: Runner) -> float:
         return min(self._run(runner)[1] for _ in range(3))
 
-    def _run(self, runner: Runner, widen: bool = False) -> tuple[Result, float]:
+    def _run(self, runner: Runner, change: Change | None = None) -> tuple[Result, float]:
         copies: dict[int, Any] = {}
-        module, args, kwargs = _clone(self.original, copies, widen)
+        module, args, kwargs = _clone(self.original, copies, change)
         if not self.dropout:
             for part in module.modules():
                 part.training &= hasattr(part, "running_mean")  # batch statistics are not random
@@ -89,6 +110,9 @@ class Trial:
             seconds += self._now() - start
             result |= zip(leaves, gradients, strict=True)
         result |= {f"buffer {name}": t for name, t in module.named_buffers()}
+        # A graph gets the buffers that it updates as inputs.
+        inputs = enumerate(tensors_in([args, kwargs]))
+        result |= {f"input {i}": t for i, t in inputs if not isinstance(t, nn.Parameter)}
         return {
             name: t.detach().to_dense().to(torch.result_type(t, torch.ones(1))) for name, t in result.items()
         }, seconds
@@ -97,6 +121,18 @@ class Trial:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
         return time.perf_counter()
+
+
+def _scales(results: Result) -> dict[str, float]:
+    """A gradient that is zero in theory is all rounding, so it is judged against the others."""
+    norms = {name: max(_norm(value), 1e-30) for name, value in results.items()}
+    gradients = {name: norm for name, norm in norms.items() if name.startswith("gradient")}
+    floor = 1e-2 * max(gradients.values(), default=0.0)
+    return norms | {name: max(norm, floor) for name, norm in gradients.items()}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALF else tensor
 
 
 def _norm(tensor: Tensor) -> float:
@@ -113,30 +149,30 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return found
 
 
-def _clone(value: Any, copies: dict[int, Any], widen: bool) -> Any:
+def _clone(value: Any, copies: dict[int, Any], change: Change | None) -> Any:
     """Copy tensors and whatever holds them. `deepcopy` refuses activations and FSDP modules, and copies configs."""
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, Tensor):
         wanted = value.requires_grad
         data = dynamo.copy_with_strides(value.detach())
-        data = data.float() if widen and value.dtype in _HALF else data
+        data = change(data) if change else data
         if isinstance(value, nn.Parameter):
             copies[id(value)] = nn.Parameter(data, wanted)
         else:  # not a leaf, so that the module may change it in place
             copies[id(value)] = dynamo.copy_with_strides(data.requires_grad_()) if wanted else data
     elif isinstance(value, tuple):
-        items = [_clone(item, copies, widen) for item in value]
+        items = [_clone(item, copies, change) for item in value]
         copies[id(value)] = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     elif isinstance(value, list):
-        copies[id(value)] = [_clone(item, copies, widen) for item in value]
+        copies[id(value)] = [_clone(item, copies, change) for item in value]
     elif isinstance(value, dict):
         copies[id(value)] = mapping = copy.copy(value)
         for key, item in value.items():
-            mapping[key] = _clone(item, copies, widen)
+            mapping[key] = _clone(item, copies, change)
     elif _is_stateful(value):
         copies[id(value)] = twin = object.__new__(type(value))
-        vars(twin).update({key: _clone(item, copies, widen) for key, item in vars(value).items()})
+        vars(twin).update({key: _clone(item, copies, change) for key, item in vars(value).items()})
         vars(twin).pop("_compiled_call_impl", None)
     else:
         return value

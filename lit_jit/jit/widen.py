@@ -16,6 +16,8 @@ ENOUGH = 0.9  # the coverage at which nothing more is compiled
 _AIM = 0.97  # once it widens, it goes far enough that other batches stay above that
 _WORTH_A_COMPILE = 0.01
 _LARGE_NETWORK = 0.1  # of all parameters
+_SMALL_CALL = 2e7  # FLOPs, forward and backward. Entering a graph costs more than compiling saves on so few.
+_LONG_RUN = 20_000  # batches, which repay a graph that holds every block
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Widening:
     step: bool | None = None  # False: it was tried, and took in nothing more
     step_must_beat: float | None = None  # the coverage without it, while it is being tried
     settled_in: int | None = None  # the period of the run whose measuring is done
+    merged: bool = False  # whether the step's graph takes in the blocks
 
 
 def shared_blocks(pl_module: nn.Module, selected: Named) -> list[nn.Module]:
@@ -58,6 +61,12 @@ def calls_for_step(pl_module: nn.Module, selected: Named, code: StepCode, severa
         has_parameters = any(True for _ in pl_module.parameters(recurse=False))
         loose_layers = has_parameters or not all(select.has_layers(module) for _, module in selected)
     return (loose_layers and not several_passes) or any(_is_bypassed(*item, code) for item in selected)
+
+
+def calls_cost_too_much(flops_per_call: list[int], batches_left: float) -> bool:
+    """Whether one graph for the whole step is worth its longer compile."""
+    calls = len(flops_per_call)
+    return calls > 1 and 0 < sum(flops_per_call) < calls * _SMALL_CALL and batches_left >= _LONG_RUN
 
 
 def _is_bypassed(path: str, module: nn.Module, code: StepCode) -> bool:

@@ -71,6 +71,15 @@ def attention_set_to(model: Any, name: str = _NAME) -> Iterator[None]:
         config._attn_implementation = before
 
 
+def rehearse(tree: Tree, window: int) -> list[Tensor]:
+    """The tree's kernel on seeded inputs of one small head: its output, and the gradients of query, key and value."""
+    seeded = torch.randn(4, 1, 1, tree.ends.numel(), 16, generator=torch.Generator().manual_seed(0))
+    *inputs, direction = (tensor.to(tree.ends.device).requires_grad_() for tensor in seeded)
+    query, key, value = inputs
+    output = _attention(nn.Module(), query, key, value, None, tree=tree, sliding_window=window)[0]
+    return [output.detach(), *torch.autograd.grad(output, inputs, direction.transpose(1, 2))]
+
+
 def _attention(
     module: nn.Module,
     query: Tensor,

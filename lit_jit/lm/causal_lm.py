@@ -19,7 +19,7 @@ from lit_jit.data.order import settle_resumed_loop
 from lit_jit.data.tokens import ANSWER_ROOM
 from lit_jit.data.vocabulary import Vocabulary, load_tokenizer
 from lit_jit.lm import sharding
-from lit_jit.lm.attention import KERNELS, Tree, attention_set_to
+from lit_jit.lm.attention import KERNELS, Tree, attention_set_to, rehearse
 from lit_jit.lm.errors import ModelError
 from lit_jit.lm.forward import summed_loss
 from lit_jit.lm.generate import generate
@@ -83,6 +83,7 @@ class CausalLM(LightningModule):
         self._verdict = Verdict("the model has not been checked")
         self._window: tuple[Any, float, float] = (0.0, 0.0, 1.0)  # summed loss, summed weight, divisor
         self._packed = False
+        self.trial_kernel: str | None = None  # the tuner's, for one batch
         self._tally = Tally()
         self._results: tuple[dict[str, float], list[dict[str, Any]]] = ({}, [])
 
@@ -204,6 +205,17 @@ class CausalLM(LightningModule):
             if different := sorted(expected ^ (checkpoint["state_dict"].keys() - self._frozen_keys())):
                 raise ModelError(f"The checkpoint and the model differ in {different[0]}. Use the run's LoRA settings.")
 
+    def other_kernels(self, batch: Batch) -> tuple[str, ...]:
+        """For the tuner: the kernels that could train on such batches, beside the one that "auto" stands for."""
+        if self._attention != "auto" or "ends" not in batch:
+            return ()
+        return {"cpu": ("sdpa",), "cuda": ("flex",)}.get(self.device.type, ())
+
+    def rehearse_attention(self, batch: Batch) -> list[Tensor]:
+        """For the tuner: the output and gradients of the kernel in use, with this batch's mask and seeded inputs."""
+        tree = self._tree(batch)
+        return [result for window in sorted(self._verdict.windows) for result in rehearse(tree, window)]
+
     def _frozen_keys(self) -> set[str]:
         return {name for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad}
 
@@ -246,6 +258,8 @@ class CausalLM(LightningModule):
 
     def _kernel(self) -> str:
         on_cpu = self.device.type == "cpu"
+        if self.trial_kernel:
+            return self.trial_kernel
         if self._attention == "auto":
             callbacks = self._trainer.callbacks if self._trainer else []  # type: ignore[attr-defined]
             return "tiled" if on_cpu and all(getattr(c, "_runs_custom_ops", True) for c in callbacks) else "sdpa"
@@ -254,12 +268,14 @@ class CausalLM(LightningModule):
         return self._attention
 
     def _summed_loss(self, batch: Batch) -> Tensor:
-        tree, self._packed = None, "ends" in batch
-        if self._packed:
-            tree = Tree(batch["ends"], batch["position_ids"], self._kernel())
-            if tree.kernel == "flex":
-                tree.block_masks = {window: tree.block_mask(window) for window in self._verdict.windows}
-        return summed_loss(self.model, batch, tree, auxiliary=self.training)
+        self._packed = "ends" in batch
+        return summed_loss(self.model, batch, self._tree(batch) if self._packed else None, auxiliary=self.training)
+
+    def _tree(self, batch: Batch) -> Tree:
+        tree = Tree(batch["ends"], batch["position_ids"], self._kernel())
+        if tree.kernel == "flex":
+            tree.block_masks = {window: tree.block_mask(window) for window in self._verdict.windows}
+        return tree
 
     def _batches_per_step(self) -> int:
         return self.trainer.accumulate_grad_batches * self.trainer.world_size if self._trainer else 1

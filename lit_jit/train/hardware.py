@@ -1,8 +1,6 @@
 """What a recipe chooses from the machine."""
 
-import ctypes
 import os
-import sys
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +8,7 @@ import torch
 import torch._functorch.config
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
+from lit_jit.jit.tuning.heap import keep_freed_memory
 from lit_jit.train.errors import RunError
 
 # A rank with a cold cache compiles while the others wait for it in their first collective.
@@ -61,14 +60,6 @@ def tune_process() -> None:
         return
     _recompute_pointwise()
     keep_freed_memory()
-
-
-def keep_freed_memory() -> None:
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        # glibc hands large blocks back to the kernel, so each step would fault all its activations in again.
-        trim_threshold, most_mappings = -1, -4
-        libc.mallopt(most_mappings, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def _recompute_pointwise() -> None:

@@ -49,6 +49,7 @@ def finetune_config(
     trust_remote_code: bool = False,
     # Compiler
     jit: Literal["torch", "thunder", "onnxruntime", "off"] = "torch",
+    tune: bool = False,
     cuda_graphs: bool = False,
     verify: bool = False,
     cache_dir: str | None = None,
@@ -134,7 +135,7 @@ def finetune_config(
     if cuda_graphs:
         compiler.torch_kwargs = {"mode": "reduce-overhead"}
     callbacks: list[Any] = [
-        fdl.Config(lit_jit.JitTransform, compiler),
+        fdl.Config(lit_jit.JitTransform, compiler, tune=tune),
         fdl.Config(
             lit_jit.Checkpoints,
             every_n_steps=checkpoint_every_n_steps,

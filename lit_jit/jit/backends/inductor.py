@@ -10,18 +10,22 @@ import torch
 from torch.fx import GraphModule
 
 from lit_jit.jit.backends.base import Backend, Sink
+from lit_jit.jit.backends.scatter import is_faster_on_one_thread
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import JitConfigError, brief
+
+_CPU_DEFAULTS = {
+    # Eager's generator is the faster one, and a backward that runs eagerly finds the same masks.
+    "fallback_random": True,
+    # Inductor would always choose channels_last, and convert at every edge of a graph.
+    "layout_optimization": False,
+}
 
 
 class TorchBackend(Backend):
     def __init__(self, config: JitConfig, sink: Sink) -> None:
         super().__init__(config, sink)
         self._compiler = _compiler(config.torch_kwargs)
-        self._compiler_for_cpu = _compiler(config.torch_kwargs)
-        if self._compiler.compiler_name == "inductor":
-            # On a CPU eager's generator is the faster one, and a backward that runs eagerly finds the same masks.
-            self._compiler_for_cpu.config.setdefault("fallback_random", True)
         self.name = self._compiler.compiler_name
         self.dynamo_options = {k: v for k, v in config.torch_kwargs.items() if k not in ("backend", "mode", "options")}
         self.generalises = self.name in ("inductor", "aot_eager") and self.dynamo_options.get("dynamic") is None
@@ -41,9 +45,13 @@ class TorchBackend(Backend):
     def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self.name == "inductor" and torch.__version__ < "2.13" and any(map(_clamps_a_float, graph.graph.nodes)):
             raise NotImplementedError("before torch 2.13 it truncates min() and max() of a changing Python float")
-        on_cpu = all(value.is_cpu for value in inputs if isinstance(value, torch.Tensor))
+        compiler = self._compiler
+        if self.name == "inductor" and all(value.is_cpu for value in inputs if isinstance(value, torch.Tensor)):
+            compiler = _compiler(self.config.torch_kwargs)
+            threads = {"cpp.threads": 1} if is_faster_on_one_thread(graph) else {}
+            compiler.config = _CPU_DEFAULTS | threads | compiler.config
         with self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext():
-            return (self._compiler_for_cpu if on_cpu else self._compiler)(graph, inputs)
+            return compiler(graph, inputs)
 
     @contextmanager
     def _dumping(self) -> Iterator[None]:

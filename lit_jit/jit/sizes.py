@@ -1,0 +1,37 @@
+"""How much there is to do: in one node of a graph, in one batch, and in the rest of a run."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.fx import Node
+
+from lit_jit.jit.trial import tensors_in
+
+
+def elements(node: Node) -> int:
+    """Of the tensor that the node gave when it was traced. Asking a symbolic size for its value would fix it."""
+    value = node.meta.get("example_value")
+    if not isinstance(value, Tensor):
+        return 0
+    return math.prod((size.node.hint or 0) if isinstance(size, torch.SymInt) else size for size in value.shape)
+
+
+def batch_tensors(batch: object) -> list[Tensor]:
+    contents = dict(batch) if isinstance(batch, Mapping) else batch
+    return tensors_in(contents) or tensors_in(getattr(batch, "__dict__", None))
+
+
+def batches_left(trainer: Trainer) -> float:
+    """Training batches, if nothing stops the run early. It may be infinite."""
+    by_steps = math.inf
+    if trainer.max_steps >= 0:
+        # `global_step` counts the steps of all optimizers.
+        by_steps = (trainer.max_steps - trainer.global_step) / max(len(trainer.optimizers), 1)
+    by_epochs = math.inf
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+        epochs = trainer.max_epochs - trainer.current_epoch
+        by_epochs = epochs * trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_idx - 1
+    return max(min(by_steps * trainer.accumulate_grad_batches, by_epochs), 0)

@@ -1,0 +1,1 @@
+"""`tune=True`: times plans on the run's own steps, and keeps the fastest."""

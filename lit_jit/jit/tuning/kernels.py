@@ -1,0 +1,67 @@
+"""Lets the tuner choose among a model's attention kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol, runtime_checkable
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lit_jit.jit.errors import brief
+from lit_jit.jit.tuning.aid import Aid
+
+_TOLERANCE = 3e-2  # 16-bit kernels round differently
+
+
+@runtime_checkable
+class HasKernels(Protocol):
+    """A LightningModule whose attention has several exact forms."""
+
+    trial_kernel: str | None  # overrules its own choice
+
+    def other_kernels(self, batch: object) -> tuple[str, ...]:
+        """Those that could train on such batches, beside its own choice."""
+
+    def rehearse_attention(self, batch: object) -> list[Tensor]:
+        """The output and gradients of the kernel in use, with this batch's mask and seeded inputs."""
+
+
+class OtherKernel(Aid):
+    def __init__(self, trainer: Trainer, kernel: str) -> None:
+        super().__init__(trainer)
+        self._model = trainer.lightning_module
+        self._kernel = kernel
+        self._checked = False
+
+    @contextmanager
+    def applied(self, batch: object) -> Iterator[None]:
+        if not self._checked:
+            self._checked = True
+            self.fault = self._check(batch)
+        with self._using(None if self.fault else self._kernel):
+            yield
+
+    @contextmanager
+    def _using(self, kernel: str | None) -> Iterator[None]:
+        if kernel is None:
+            yield
+            return
+        self._model.trial_kernel = kernel  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            self._model.trial_kernel = None  # type: ignore[assignment]
+
+    def _check(self, batch: object) -> str | None:
+        model = self._model
+        if not isinstance(model, HasKernels) or self._kernel not in model.other_kernels(batch):
+            return "this model cannot use that kernel here"
+        try:
+            expected = model.rehearse_attention(batch)
+            with self._using(self._kernel):
+                actual = model.rehearse_attention(batch)
+        except Exception as error:
+            return f"it failed: {brief(error)}"
+        pairs = zip(actual, expected, strict=True)
+        agrees = all((ours - theirs).float().norm() <= _TOLERANCE * theirs.float().norm() for ours, theirs in pairs)
+        return None if agrees else "it is wrong: its attention differs from that of the model's own kernel"

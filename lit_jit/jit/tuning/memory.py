@@ -1,0 +1,96 @@
+"""Remembers a choice: in checkpoints, and in `cache_dir` for later runs of the same kind."""
+
+import dataclasses
+import hashlib
+import json
+import platform
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Trainer
+
+from lit_jit.jit import select
+from lit_jit.jit.config import JitConfig
+from lit_jit.jit.errors import brief
+from lit_jit.jit.sizes import batch_tensors
+from lit_jit.jit.tuning.plans import Plan
+
+_NOT_ABOUT_SPEED = ("cache_dir", "dump_dir", "on_error", "verify")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Plain values only, so that a checkpoint loads with `weights_only=True` and without lit_jit."""
+
+    plan: str
+    speedup: float | None
+    device: str  # its type
+    short_run: float | None = None  # the run's batches, if they were too few to repay every trial
+
+    @staticmethod
+    def read(stored: object) -> "Choice | None":
+        """None for what this release cannot use, such as a later one's plan. The run then searches."""
+        with suppress(TypeError, ValueError, AttributeError):
+            choice = Choice(**stored)  # type: ignore[arg-type]
+            Plan.named(choice.plan)
+            return choice
+        return None
+
+    def stored(self) -> dict[str, object]:
+        return dataclasses.asdict(self)
+
+
+def choice_file(trainer: Trainer, configs: Sequence[JitConfig], batch: object) -> Path | None:
+    folder = next((config.cache_dir for config in configs if config.cache_dir), None)
+    if folder is None:
+        return None
+    model = trainer.lightning_module
+    facts = [
+        select.structure(model),
+        [parameter.requires_grad for parameter in model.parameters()],
+        [(tensor.shape, tensor.dtype) for tensor in batch_tensors(batch)],
+        [type(optimizer) for optimizer in trainer.optimizers],
+        [trainer.precision, trainer.accumulate_grad_batches, trainer.world_size],
+        [{name: value for name, value in vars(c).items() if name not in _NOT_ABOUT_SPEED} for c in configs],
+        [torch.__version__, *map(_version, ("lit_jit", "lightning", "lightning-thunder"))],
+        _hardware(model.device),
+    ]
+    text = re.sub(r" at 0x\w+", "", repr(facts))  # an object's address differs from run to run
+    return Path(folder).expanduser() / "plans" / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
+
+
+def recall(path: Path) -> Choice | None:
+    with suppress(OSError, ValueError):
+        return Choice.read(json.loads(path.read_bytes()))
+    return None
+
+
+def remember(path: Path, choice: Choice) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(choice.stored()), encoding="utf-8")  # a torn file only means another search
+    except OSError as error:
+        warnings.warn(
+            f"JitTransform: cache_dir cannot be written, so the next run searches again: {brief(error)}", stacklevel=2
+        )
+
+
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _hardware(device: torch.device) -> list[object]:
+    if device.type == "cuda":
+        return [torch.cuda.get_device_name(device)]
+    names = [platform.processor()]
+    with suppress(OSError):
+        names = re.findall(r"model name.*", Path("/proc/cpuinfo").read_text(encoding="utf-8"))[:1]
+    return [device.type, platform.machine(), names, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]

@@ -1,0 +1,106 @@
+"""Runs batches under any plan. Each plan's compiled code stays alive, so that plans can take turns."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lit_jit.jit.compilation import Compilation
+from lit_jit.jit.config import JitConfig
+from lit_jit.jit.report import JitReport
+from lit_jit.jit.tracker import Tracker
+from lit_jit.jit.tuning import plans
+from lit_jit.jit.tuning.aid import Aid
+from lit_jit.jit.tuning.check import check_graph
+from lit_jit.jit.tuning.plans import Option, Plan
+
+
+class Runner:
+    def __init__(self, configs: Sequence[JitConfig], rank: int) -> None:
+        self.plan = Plan()
+        self._configs = configs
+        self._rank = rank
+        self._compilations: dict[Plan, Compilation] = {}
+        self._aids: dict[Option, Aid] = {}
+        self._batch = ExitStack()
+        self._compile_seconds_before = 0.0
+        self._disturbed = False
+        self.compilation = self._compilation_of(self.plan)
+        self.fixed_defaults = Compilation(configs, Tracker(JitReport(), rank))  # as the callback runs without `tune`
+
+    def switch(self, plan: Plan, pl_module: LightningModule) -> None:
+        for option in self.plan.options - plan.options:
+            if option in self._aids:
+                self._aids[option].leave()
+        self.plan = plan
+        compilation = self._compilation_of(plan)
+        if compilation is not self.compilation:
+            compilation.selection.put_on(pl_module)
+        self.compilation = compilation
+
+    def use_fixed_defaults(self, pl_module: LightningModule) -> None:
+        self.switch(Plan(), pl_module)
+        self.compilation = self.fixed_defaults
+
+    def keep_only_current(self) -> None:
+        """From now on a fault is a fallback, with its warning."""
+        self._compilations = {self.plan.for_compiler: self.compilation}
+        self.compilation.tracker.on_trial = False
+
+    def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: object) -> None:
+        self._compile_seconds_before = self.compilation.report.compile_seconds
+        self.compilation.start_batch(trainer, pl_module, batch)
+        self._disturbed |= self.compilation.tracker.meter is not None
+        for option in self.plan.options if trainer.training else ():
+            # In a graph of the whole step, inductor converts the layout.
+            if option.aid is None or (option is plans.CHANNELS_LAST and self.compilation.selection.steps):
+                continue
+            if option not in self._aids:
+                self._aids[option] = option.aid(trainer)
+            self._batch.enter_context(self._aids[option].applied(batch))
+
+    def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._batch.close()
+        self.compilation.end_batch(trainer, pl_module)
+        self._disturbed |= self.compilation.report.compile_seconds != self._compile_seconds_before
+
+    def was_steady(self) -> bool:
+        """Since this was last asked."""
+        steady = not self._disturbed
+        self._disturbed = False
+        return steady
+
+    def aid_faults(self) -> dict[Option, str]:
+        aids = {option: aid for option, aid in self._aids.items() if option in self.plan.options}
+        return {option: aid.fault for option, aid in aids.items() if aid.fault}
+
+    def fault(self) -> str | None:
+        """Why the plan in use is unfit, once it has run a step."""
+        faults = [*self.aid_faults().values(), *self.compilation.tracker.faults]
+        report = self.compilation.report
+        if self.plan.compiles and not report.compiled_steps:
+            remarks = [remark for module in report.modules for remark in module.remarks()]
+            faults.append(f"it has no graph ({remarks[0]})" if remarks else "it has no graph")
+        return faults[0] if faults else None
+
+    def release(self) -> None:
+        self._batch.close()
+        self.compilation.release()
+
+    def let_go(self) -> None:
+        """Hands the optimizer back, and keeps neither it nor the model."""
+        for aid in self._aids.values():
+            aid.leave()
+        self._aids = {}
+        self.compilation.let_go()
+
+    def _compilation_of(self, plan: Plan) -> Compilation:
+        key = plan.for_compiler
+        if key not in self._compilations:
+            # Masks are drawn in memory order.
+            check = partial(check_graph, draws_may_differ=bool(plan.inductor_options["layout_optimization"]))
+            rewrite = next((option.rewrite for option in plan.options if option.rewrite), None)
+            tracker = Tracker(JitReport(), self._rank, check=check, rewrite=rewrite, on_trial=True)
+            self._compilations[key] = Compilation(plan.configs(self._configs), tracker)
+        return self._compilations[key]

@@ -1,0 +1,195 @@
+"""The greedy search. It sees nothing but samples, so ranks that share those choose alike."""
+
+import statistics
+from collections.abc import Generator
+
+from lit_jit.jit.report import TrialReport
+from lit_jit.jit.tuning import plans
+from lit_jit.jit.tuning.budget import Budget, Guesses
+from lit_jit.jit.tuning.plans import Option, Plan
+from lit_jit.jit.tuning.race import Race, Sample, Sizes
+from lit_jit.jit.tuning.traits import Trait
+
+# Yields the plan for the next step, and is sent that step's sample.
+Steps = Generator[Plan, Sample, None]
+
+_BASELINE_STEPS = 5
+_MOST_UNSTEADY_STEPS = 12  # of one plan in one race
+_LAST_START = 215  # no later step starts a trial, so that it and the last race end by step 300
+_SHORT_STEP = 0.05  # seconds. In a longer step on a CPU, Python's share is too small to be worth a compile.
+
+
+class _Dropped(Exception):
+    def __init__(self, plan: Plan, reason: str) -> None:
+        self.plan = plan
+        self.reason = reason
+
+
+class Search:
+    """`best` is always fit to be chosen, since the run may end at any step."""
+
+    def __init__(self) -> None:
+        self.best = Plan()
+        self.steps = 0
+        self.seconds = 0.0  # of all steps so far
+        self.eager_seconds: float | None = None
+        self.unpaid: list[str] = []  # options that the run is too short for
+        self.untried: list[str] = []  # those that the limits on compiling and on steps left no room for
+        self.is_complete = False
+        self._traits = Trait.NONE
+        self._guesses = Guesses(0.0, 0.0)
+        self._budget = Budget()
+        self._sizes = Sizes()
+        self._speeds = {Plan(): 1.0}  # over eager
+        self._compile_seconds = {Plan(): 0.0}  # of every plan that has run
+        self._faults: dict[Plan, str] = {}
+        self._winners = [Plan()]
+        self._steps_left = 0.0
+
+    @property
+    def speedup(self) -> float:
+        return self._speeds[self.best]
+
+    @property
+    def compile_seconds(self) -> float:
+        return sum(self._compile_seconds.values())
+
+    def trials(self, is_final: bool) -> list[TrialReport]:
+        """A plan's time is eager's over its measured gain, so that the machine's drift does not show."""
+        trials = []
+        for plan, compile_seconds in self._compile_seconds.items():
+            is_timed = self.eager_seconds is not None and plan in self._speeds
+            seconds = (self.eager_seconds or 0.0) / self._speeds[plan] if is_timed else None
+            outcome = self._outcome(plan, is_final)
+            trials.append(
+                TrialReport(name=plan.name, seconds=seconds, compile_seconds=compile_seconds, outcome=outcome)
+            )
+        return trials
+
+    def _outcome(self, plan: Plan, is_final: bool) -> str:
+        if plan in self._faults:
+            return f"dropped: {self._faults[plan]}"
+        if plan == self.best:
+            return "chosen" if is_final else "best so far"
+        if plan not in self._speeds:
+            return "the run ended first" if is_final else "being timed"
+        return "slower" if self._speeds[plan] < self.speedup else "not clearly faster"
+
+    def run(self, traits: Trait, guesses: Guesses) -> Steps:
+        self._traits = traits
+        self._guesses = guesses
+        yield from self._measure_baseline()
+        baseline = self.best
+        for option in plans.OPTIONS:
+            if option is not plans.HEAP and (plan := self._candidate(option)):
+                yield from self._try(plan, option)
+        # Each winner was lucky by a little, and that adds up. The figure that is announced gets a race of its own.
+        if len(self._winners) - self._winners.index(baseline) > 2:
+            race = yield from self._race(self.best, baseline, must_gain=1.0)
+            if race:
+                self._speeds[self.best] = self._speeds[baseline] * race.gain
+                self.best = self.best if race.is_won else baseline
+        self.is_complete = True
+
+    def _measure_baseline(self) -> Steps:
+        """The heap cannot take turns, so it is compared with the steps before it."""
+        yield from self._step(Plan())  # the optimizer's state has only just been built
+        before = yield from self._time_alone(Plan())
+        self.eager_seconds = statistics.median(self._sizes.at_usual_size(before))
+        if plans.HEAP.needs in self._traits:
+            plan = Plan().adding(plans.HEAP)
+            self._crown(plan, speed=1.0)
+            yield from self._step(plan)  # the heap is still growing
+            after = yield from self._time_alone(plan)
+            self.eager_seconds = statistics.median(self._sizes.at_usual_size(before))
+            self._speeds[plan] = self.eager_seconds / statistics.median(self._sizes.at_usual_size(after))
+        if Trait.CPU not in self._traits or self._step_seconds() < _SHORT_STEP:
+            self._traits |= Trait.BOUND_BY_HOST
+
+    def _time_alone(self, plan: Plan) -> Generator[Plan, Sample, list[Sample]]:
+        samples = []
+        for _ in range(_BASELINE_STEPS):
+            sample = yield from self._step(plan)
+            self._sizes.add(plan, sample)
+            samples.append(sample)
+        return samples
+
+    def _candidate(self, option: Option) -> Plan | None:
+        """The plan that would try this option, if that is worth doing."""
+        compiled = [plan for plan in self._speeds if plan.compiles and plan not in self._faults]
+        if option.needs not in self._traits or (option.refines and not compiled):
+            return None
+        base = self.best
+        if compiled and not base.compiles and (option.refines or option.selector):
+            base = max(compiled, key=self._speeds.__getitem__)
+        plan = base.adding(option)
+        if option.inductor and base.compiles and plan.inductor_options == base.inductor_options:
+            return None
+        guess = self._guess(plan, option)
+        if not self._budget.can_repay(guess, self._step_seconds(), self._steps_left) and option is not plans.FUSED:
+            self.unpaid.append(option.name)
+        elif not self._budget.has_room(guess, self._step_seconds()) or self.steps > _LAST_START:
+            self.untried.append(option.name)
+        else:
+            return plan
+        return None
+
+    def _try(self, plan: Plan, option: Option) -> Steps:
+        race = yield from self._race(plan, self.best, option.must_gain)
+        if race:
+            self._speeds[plan] = self.speedup * race.gain
+            if race.is_won:
+                self._crown(plan, self._speeds[plan])
+        guess = self._guess(plan, option)
+        # A compile that was cut short says nothing about the next.
+        self._budget.pay(0.0 if plan in self._faults else guess, self._compile_seconds[plan])
+
+    def _race(self, plan: Plan, holder: Plan, must_gain: float) -> Generator[Plan, Sample, Race | None]:
+        """None if either plan is dropped."""
+        race = Race(self._sizes, must_gain)
+        unsteady = 0
+        try:
+            if plan not in self._compile_seconds:
+                yield from self._step(plan)  # it compiles, and is checked
+            while not race.is_over:
+                runner, samples = (plan, race.challenger) if race.is_challengers_turn else (holder, race.holder)
+                sample = yield from self._step(runner)
+                if sample.is_steady:
+                    self._sizes.add(runner, sample)
+                    samples.append(sample)
+                elif (unsteady := unsteady + 1) > _MOST_UNSTEADY_STEPS:
+                    raise _Dropped(runner, "it keeps compiling")
+        except _Dropped as dropped:
+            self._drop(dropped.plan, dropped.reason)
+            return None
+        return race
+
+    def _step(self, plan: Plan) -> Generator[Plan, Sample, Sample]:
+        self._compile_seconds.setdefault(plan, 0.0)
+        sample = yield plan
+        self.steps += 1
+        self.seconds += sample.seconds
+        self._steps_left = sample.steps_left
+        self._compile_seconds[plan] = sample.compile_seconds
+        if sample.fault:
+            raise _Dropped(plan, sample.fault)
+        return sample
+
+    def _crown(self, plan: Plan, speed: float) -> None:
+        self.best = plan
+        self._speeds[plan] = speed
+        self._winners.append(plan)
+
+    def _drop(self, plan: Plan, reason: str) -> None:
+        self._faults[plan] = reason
+        self._winners = [winner for winner in self._winners if winner != plan]
+        self.best = self._winners[-1]
+
+    def _guess(self, plan: Plan, option: Option) -> float:
+        if not plan.compiles:
+            return 0.0
+        seconds = self._guesses.whole_step if plans.WHOLE_STEP in plan.options else self._guesses.blocks
+        return option.compile_cost * seconds
+
+    def _step_seconds(self) -> float:
+        return (self.eager_seconds or 0.0) / self.speedup

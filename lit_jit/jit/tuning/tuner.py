@@ -1,0 +1,170 @@
+"""Decides which plan each batch runs under: a named one, a remembered one, or whichever the search asks for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from torch import Tensor
+
+from lit_jit.jit.config import JitConfig, backend_name
+from lit_jit.jit.report import JitReport
+from lit_jit.jit.sizes import batches_left
+from lit_jit.jit.tuning import memory, messages
+from lit_jit.jit.tuning.live import LiveSearch
+from lit_jit.jit.tuning.memory import Choice
+from lit_jit.jit.tuning.plans import Plan
+from lit_jit.jit.tuning.runner import Runner
+from lit_jit.jit.widen import Widening
+
+_CHOICE_KEY = "lit_jit_plan"
+_MUCH_LONGER = 4  # times as long as a run that was too short for some trials. Such a run searches again.
+_MOSTLY = 0.5
+
+
+class Tuner:
+    """The callback drives it as it drives a `Compilation`."""
+
+    def __init__(self, configs: Sequence[JitConfig], report: JitReport, rank: int, named: Plan | None) -> None:
+        self._users_configs = configs
+        self._configs = [config for config in configs if backend_name(config)]
+        self._report = report
+        self._runner = Runner(self._configs, rank)
+        self._named = named
+        self._live: LiveSearch | None = None
+        self._choice: Choice | None = None
+        self._has_begun = False  # whether this fit has had its first training batch
+        self._origin: str | None = None  # of a choice that was made elsewhere, until it has been announced
+        self._file: Path | None = None
+        self._run_length = 0.0
+        self._notes: list[str] = []
+        self._compiled_steps_before = 0
+
+    @property
+    def runs_custom_ops(self) -> bool:
+        return self._runner.compilation.runs_custom_ops
+
+    @property
+    def widening(self) -> Widening | None:
+        return None if self._live else self._runner.compilation.widening
+
+    def widen_as(self, widening: Widening) -> None:
+        (self._runner.compilation if self._choice else self._runner.fixed_defaults).widen_as(widening)
+
+    def save(self, checkpoint: dict) -> None:
+        if self._choice:
+            checkpoint[_CHOICE_KEY] = self._choice.stored()
+
+    def load(self, checkpoint: dict, trainer: Trainer) -> None:
+        self._take_named(trainer)
+        choice = Choice.read(checkpoint.get(_CHOICE_KEY))
+        if self._named is None and choice and choice.device == trainer.strategy.root_device.type:
+            self._settle(choice, trainer, origin="from the checkpoint")
+
+    def start_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._take_named(trainer)
+        if self._live:
+            return
+        if not self._choice and trainer.state.fn != "fit":
+            self._runner.use_fixed_defaults(pl_module)
+        elif not self._choice and not self._has_begun:
+            self._runner.switch(Plan(), pl_module)
+        self._runner.compilation.start_stage(trainer, pl_module)
+
+    def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: object) -> None:
+        if trainer.training and not self._choice and not self._has_begun:
+            self._begin(trainer, batch)
+        if self._origin:
+            rank_zero_info(f"JitTransform: using the plan '{self._report.plan}', {self._origin}.")
+            self._origin = None
+        if self._live:
+            self._live.start_batch(trainer, batch)
+        else:
+            self._runner.start_batch(trainer, pl_module, batch)
+        self._compiled_steps_before = self._runner.compilation.report.compiled_steps
+
+    def add_loss(self, loss: Tensor) -> None:
+        self._runner.compilation.add_loss(loss)
+
+    def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_over = False
+        if self._live:
+            is_over = self._live.end_batch(trainer)
+            self._report.trials = self._live.search.trials(is_final=False)
+        else:
+            self._runner.end_batch(trainer, pl_module)
+            for option, fault in self._runner.aid_faults().items():
+                self._runner.compilation.tracker.warn(fault, f"the plan runs without '{option.name}', since {fault}.")
+        self._report.steps += trainer.training
+        self._report.compiled_steps += self._runner.compilation.report.compiled_steps - self._compiled_steps_before
+        if is_over:
+            self._conclude(trainer)
+        self._mirror()
+
+    def release(self) -> None:
+        self._runner.release()
+
+    def end_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._live:
+            self._conclude(trainer)
+        self._runner.compilation.end_stage(trainer, pl_module)
+        self._mirror()
+
+    def let_go(self) -> None:
+        self._runner.let_go()
+        self._has_begun = False
+        self._live = None
+
+    def _take_named(self, trainer: Trainer) -> None:
+        if self._named is not None and not self._choice:
+            self._settle(Choice(self._named.name, None, trainer.strategy.root_device.type), trainer, origin="as given")
+
+    def _begin(self, trainer: Trainer, batch: object) -> None:
+        self._has_begun = True
+        self._run_length = batches_left(trainer) + 1
+        self._file = memory.choice_file(trainer, self._users_configs, batch)
+        found = memory.recall(self._file) if self._file and trainer.is_global_zero else None
+        choice = trainer.strategy.broadcast(found) if self._file else None
+        may_time = not torch.are_deterministic_algorithms_enabled()
+        if choice and not (may_time and choice.short_run and self._run_length > _MUCH_LONGER * choice.short_run):
+            self._settle(choice, trainer, origin="from cache_dir" if may_time else messages.REMEMBERED)
+        elif may_time:
+            rank_zero_info(messages.SEARCHING)
+            self._live = LiveSearch(trainer, self._runner, self._configs, batch)
+        else:
+            rank_zero_info(messages.DETERMINISTIC)
+            self._runner.use_fixed_defaults(trainer.lightning_module)
+
+    def _conclude(self, trainer: Trainer) -> None:
+        assert self._live is not None
+        search = self._live.search
+        waiting_share = self._live.stopwatch.waiting_share
+        self._live = None
+        short_run = None if search.is_complete and not search.unpaid else min(self._run_length, 10**9)
+        choice = Choice(search.best.name, search.speedup, trainer.strategy.root_device.type, short_run)
+        self._settle(choice, trainer, origin=None)
+        self._report.trials = search.trials(is_final=True)
+        self._notes = messages.notes(search)
+        rank_zero_info(messages.announcement(search, trainer.global_step))
+        if waiting_share > _MOSTLY:
+            self._notes.append(messages.waiting(waiting_share))
+            rank_zero_info(f"JitTransform: {self._notes[-1]}")
+        if self._file and trainer.is_global_zero:
+            memory.remember(self._file, choice)
+
+    def _settle(self, choice: Choice, trainer: Trainer, origin: str | None) -> None:
+        self._choice = choice
+        self._origin = origin
+        self._runner.switch(Plan.named(choice.plan), trainer.lightning_module)
+        self._runner.keep_only_current()
+        self._report.plan = choice.plan
+        self._report.speedup = choice.speedup
+
+    def _mirror(self) -> None:
+        """The report describes the plan in use."""
+        current = self._runner.compilation.report
+        self._report.modules = current.modules
+        self._report.coverage = current.coverage
+        self._report.left_eager = current.left_eager
+        self._report.notes = current.notes + self._notes
