@@ -9,7 +9,7 @@ import lightning as L
 import torch
 from torch import nn
 
-from benchmarks.turns import Repeated, Turns, endless_trainer, take_turns
+from benchmarks.turns import Arena, Baton, Repeated, Turns, endless_trainer
 from lit_jit import JitTransform
 from lit_jit.jit.survey import Survey
 
@@ -38,11 +38,11 @@ class Tiny(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
-def train(contender: str, turns: Turns) -> None:
+def train(contender: str, baton: Baton) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     module = Tiny()
-    callbacks: list[L.Callback] = [turns]
+    callbacks: list[L.Callback] = [Turns(baton)]
     if contender == "block.compile()":
         for block in module.model[1:]:
             block.compile()
@@ -50,12 +50,18 @@ def train(contender: str, turns: Turns) -> None:
         callbacks.append(JitTransform())
     if contender == "JitTransform(), measuring every step":
         Survey._state = lambda self: object()
-    endless_trainer(*callbacks).fit(module, torch.utils.data.DataLoader(Repeated([torch.randn(4, 8)]), None))
+    # In a longer run, "@auto" would put blocks this small into one graph.
+    endless_trainer(*callbacks, max_steps=10_000).fit(
+        module, torch.utils.data.DataLoader(Repeated([torch.randn(4, 8)]), None)
+    )
 
 
 def main() -> None:
     names = ["block.compile()", "JitTransform()", "JitTransform(), measuring every step"]
-    results = take_turns({name: partial(train, name) for name in names}, rounds=30, seconds=0.3)
+    with Arena() as arena:
+        for name in names:
+            arena.add(name, partial(train, name), cache="shared")
+        results = arena.take_turns(rounds=30, seconds=0.3)
     for name, result in results.items():
         ratio = results[names[0]].speed_over(result)
         print(f"{name}: {result.seconds * 1e3:.1f} ms a step, {ratio:.2f} times the time of {names[0]}")

@@ -6,15 +6,18 @@ A shared machine's speed drifts within minutes. Contenders whose turns lie secon
 import logging
 import multiprocessing
 import os
+import re
 import statistics
 import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -22,15 +25,28 @@ import torch
 _LEAST_STEPS = 3  # in a turn
 
 
-class Turns(L.Callback):
-    """The contender's side. Put it first in the Trainer: a step lasts from one call of its hook to the next."""
+class Baton:
+    """The contender's end of the pipe."""
 
     def __init__(self, pipe: Connection) -> None:
-        self.is_warm: Callable[[L.Trainer], bool] = lambda trainer: trainer.global_step >= 5
-        self.details: Callable[[], dict] = dict  # what the contender has to say once it is warm
+        self.turn_length: float | None = None  # seconds; None before the first turn and after the last
         self._pipe = pipe
+
+    def pass_on(self, result: object) -> bool:
+        """Waits for the next turn, and returns whether there is one."""
+        self._pipe.send(result)
+        self.turn_length = self._pipe.recv()
+        return self.turn_length is not None
+
+
+class Turns(L.Callback):
+    """Times short steps. Put it first in the Trainer: a step lasts from one call of its hook to the next."""
+
+    def __init__(self, baton: Baton) -> None:
+        self.is_warm: Callable[[L.Trainer], bool] = lambda trainer: trainer.global_step >= 8
+        self.details: Callable[[], dict] = dict  # what the contender has to say once it is warm
+        self._baton = baton
         self._seconds: list[float] = []
-        self._turn_length: float | None = None
         self._step_start: float | None = None
 
     def on_train_batch_start(self, trainer: L.Trainer, module: L.LightningModule, *args: object) -> None:
@@ -38,17 +54,15 @@ class Turns(L.Callback):
             torch.accelerator.synchronize()
         if self._step_start is not None:
             self._seconds.append(time.perf_counter() - self._step_start)
-        if self._turn_length is None:
+        if self._baton.turn_length is None:
             if self.is_warm(trainer):
                 self._hand_over({"warm_up": self._seconds} | self.details())
-        elif len(self._seconds) > _LEAST_STEPS and sum(self._seconds) >= self._turn_length:
+        elif len(self._seconds) >= _LEAST_STEPS and sum(self._seconds) >= self._baton.turn_length:
             self._hand_over(statistics.median(self._seconds[1:]))  # the first step finds the caches cold
         self._step_start = time.perf_counter()
 
     def _hand_over(self, result: object) -> None:
-        self._pipe.send(result)
-        self._turn_length = self._pipe.recv()
-        if self._turn_length is None:
+        if not self._baton.pass_on(result):
             raise SystemExit
         self._seconds = []
 
@@ -56,59 +70,99 @@ class Turns(L.Callback):
 @dataclass
 class Result:
     details: dict
-    turns: list[float] = field(default_factory=list)  # seconds a step
+    turns: list[float] = field(default_factory=list)  # seconds for one unit of work, such as a step
 
     @property
     def seconds(self) -> float:
         return statistics.median(self.turns)
 
+    def ratios_over(self, other: "Result") -> list[float]:
+        return [theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True)]
+
     def speed_over(self, other: "Result") -> float:
-        return statistics.median(theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True))
+        return statistics.median(self.ratios_over(other))
 
 
-def take_turns(contenders: Mapping[str, Callable[[Turns], None]], rounds: int, seconds: float) -> dict[str, Result]:
-    """Each contender is a picklable function that trains without end. It warms up alone, with empty compiler caches."""
-    context = multiprocessing.get_context("spawn")
-    pipes = {}
-    processes = []
-    results = {}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+class ContenderError(RuntimeError):
+    """A contender raised, died or ran out of time."""
+
+
+class Arena:
+    """A contender is a picklable function that takes a `Baton`, and trains until that tells it to stop."""
+
+    def __init__(self, preload: Sequence[str] = (), deadline: float | None = None) -> None:
+        """`preload` names modules to import once for all contenders. `deadline` goes by `time.perf_counter`."""
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(list(preload))
+        self._deadline = deadline
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._live: dict[str, tuple[BaseProcess, Connection]] = {}
+        self._details: dict[str, dict] = {}
+
+    def __enter__(self) -> "Arena":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for name in list(self._live):
+            self.remove(name)
+        self._scratch.cleanup()
+
+    def add(self, name: str, train: Callable[[Baton], dict | None], cache: str | None = None) -> dict:
+        """Lets it warm up alone. Its compiler caches start empty, unless an earlier contender named the same `cache`."""
+        ours, theirs = self._context.Pipe()
+        scratch = Path(self._scratch.name, re.sub(r"\W", "_", cache or name))
+        process = self._context.Process(target=_serve, args=(train, theirs, scratch))
+        process.start()
+        theirs.close()
+        self._live[name] = (process, ours)
+        self._details[name] = self._receive(name)
+        return self._details[name]
+
+    def take_turns(self, rounds: int, seconds: float) -> dict[str, Result]:
+        results = {name: Result(self._details[name]) for name in self._live}
+        for number in range(rounds):
+            for name in list(self._live)[:: -1 if number % 2 else 1]:
+                self._live[name][1].send(seconds)
+                results[name].turns.append(self._receive(name))
+        return results
+
+    def finish(self, name: str) -> dict:
+        """What the contender's function returns once it has been told to stop."""
+        self._live[name][1].send(None)
+        returned = self._receive(name)
+        self.remove(name)
+        return returned
+
+    def remove(self, name: str) -> None:
+        if name in self._live:
+            process, pipe = self._live.pop(name)
+            with suppress(OSError):
+                pipe.send(None)
+            process.join(10)
+            process.kill()
+
+    def _receive(self, name: str):
+        pipe = self._live[name][1]
+        if not pipe.poll(None if self._deadline is None else max(self._deadline - time.perf_counter(), 0)):
+            raise ContenderError(f"{name} ran out of time")
         try:
-            for number, (name, train) in enumerate(contenders.items()):
-                pipes[name], theirs = context.Pipe()
-                processes.append(context.Process(target=_serve, args=(train, theirs, f"{scratch}/{number}")))
-                processes[-1].start()
-                theirs.close()
-                results[name] = Result(_receive(name, pipes[name]))
-            for number in range(rounds):
-                for name in list(pipes)[:: -1 if number % 2 else 1]:
-                    pipes[name].send(seconds)
-                    results[name].turns.append(_receive(name, pipes[name]))
-        finally:
-            for pipe in pipes.values():
-                with suppress(OSError):
-                    pipe.send(None)
-            for process in processes:
-                process.join(30)
-                process.kill()
-    return results
+            message = pipe.recv()
+        except EOFError:
+            raise ContenderError(f"{name} died") from None
+        if isinstance(message, str):
+            raise ContenderError(f"{name} failed:\n{message}")
+        return message
 
 
-def _receive(name: str, pipe: Connection):
-    message = pipe.recv()
-    if isinstance(message, str):
-        raise RuntimeError(f"{name} failed:\n{message}")
-    return message
-
-
-def _serve(train: Callable[[Turns], None], pipe: Connection, scratch: str) -> None:
-    os.makedirs(scratch)
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
-    os.environ["TRITON_CACHE_DIR"] = f"{scratch}/triton"
+def _serve(train: Callable[[Baton], dict | None], pipe: Connection, scratch: Path) -> None:
+    scratch.mkdir(exist_ok=True)
+    tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)  # inductor keeps its precompiled headers there
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
+    os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     try:
-        train(Turns(pipe))
+        pipe.send(train(Baton(pipe)))
     except Exception:
         pipe.send(traceback.format_exc())
 

@@ -17,8 +17,9 @@ def _in_scratch(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _recipes_leave_this_process_as_it_is(monkeypatch):
+def _leave_this_process_as_it_is(monkeypatch):
     monkeypatch.setattr("lit_jit.train.hardware.tune_process", lambda: None)
+    monkeypatch.setattr("lit_jit.jit.tuning.aid.keep_freed_memory", lambda: None)
 
 
 @pytest.fixture(scope="session")

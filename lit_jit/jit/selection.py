@@ -160,7 +160,8 @@ class Selection:
         try:
             return select.select(pl_module, config.module_selector)
         except select.NothingToCompile:
-            if config.on_error == "raise" and config.module_selector not in (select.AUTO, select.STEP):
+            insists = config.on_error == "raise" and not self._tracker.on_trial
+            if insists and config.module_selector not in (select.AUTO, select.STEP):
                 raise
             return []
 

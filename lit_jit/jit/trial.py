@@ -20,7 +20,7 @@ Change = Callable[[Tensor], Tensor]
 
 _TOLERANCE_FULL, _TOLERANCE_HALF = 2e-3, 3e-2
 _HALF = (torch.float16, torch.bfloat16)
-_NUDGE = 3e-6  # some dozen roundings
+_NUDGE = 5e-5  # far above rounding, so that it is sure to flip more ReLUs than rounding does
 _STEADY_SIZE = 256  # the norm of a smaller tensor's noise is itself too noisy to go by
 
 
@@ -124,8 +124,14 @@ class Trial:
 
 
 def _scales(results: Result) -> dict[str, float]:
-    """A gradient that is zero in theory is all rounding, so it is judged against the others."""
+    """A result that is zero in theory is all rounding, as a running mean behind another batch norm is.
+
+    So a gradient is judged against the other gradients, and a buffer against numbers of an ordinary size.
+    """
     norms = {name: max(_norm(value), 1e-30) for name, value in results.items()}
+    for name, value in results.items():
+        if name.startswith(("buffer", "input")):
+            norms[name] = max(norms[name], 1e-2 * value.numel() ** 0.5)
     gradients = {name: norm for name, norm in norms.items() if name.startswith("gradient")}
     floor = 1e-2 * max(gradients.values(), default=0.0)
     return norms | {name: max(norm, floor) for name, norm in gradients.items()}

@@ -22,6 +22,7 @@ from lit_jit.jit.tuning.aid import Aid
 from lit_jit.jit.tuning.check import difference
 
 _MOST_CHECKS = 4  # of one network, where the images' size keeps changing
+_LARGE_BUFFER = 10_000
 
 
 def convolutional_networks(parent: nn.Module) -> list[nn.Module]:
@@ -78,9 +79,9 @@ class ChannelsLast(Aid):
     def _undone_on_error(self, network: nn.Module, device: torch.device) -> Iterator[None]:
         """For a branch that no check has met. If the error is not the layout's, the usual call raises it again."""
         random = RandomState([device])
-        norms = [part for part in network.modules() if getattr(part, "track_running_stats", False)]
-        statistics = [buffer.data for norm in norms for buffer in norm._buffers.values() if buffer is not None]
-        before = torch._foreach_mul(statistics, 1) if statistics else ()
+        # Statistics and counters. A large buffer is a table or a mask, and too costly to copy at every call.
+        statistics = [buffer.data for buffer in network.buffers() if buffer.numel() <= _LARGE_BUFFER]
+        before = [statistic.clone() for statistic in statistics]
         try:
             yield
         except RuntimeError as error:

@@ -122,6 +122,9 @@ class Tuner:
 
     def _begin(self, trainer: Trainer, batch: object) -> None:
         self._has_begun = True
+        # A selector that matches nothing must stop the run now, and not at its trial.
+        self._runner.use_fixed_defaults(trainer.lightning_module)
+        self._runner.compilation.install(trainer, trainer.lightning_module)
         self._run_length = batches_left(trainer) + 1
         self._file = memory.choice_file(trainer, self._users_configs, batch)
         found = memory.recall(self._file) if self._file and trainer.is_global_zero else None
@@ -134,7 +137,6 @@ class Tuner:
             self._live = LiveSearch(trainer, self._runner, self._configs, batch)
         else:
             rank_zero_info(messages.DETERMINISTIC)
-            self._runner.use_fixed_defaults(trainer.lightning_module)
 
     def _conclude(self, trainer: Trainer) -> None:
         assert self._live is not None

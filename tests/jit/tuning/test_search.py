@@ -1,0 +1,101 @@
+"""The search by itself, on simulated steps."""
+
+import math
+import random
+
+import pytest
+
+from lit_jit import JitConfig
+from lit_jit.jit.tuning.budget import Guesses
+from lit_jit.jit.tuning.plans import OPTIONS, Plan
+from lit_jit.jit.tuning.race import Sample
+from lit_jit.jit.tuning.search import Search
+from lit_jit.jit.tuning.traits import Trait
+
+ANY = ~Trait.OWN_SELECTION
+CPU = ANY & ~Trait.CUDA & ~Trait.CAN_USE_FLEX & ~Trait.CAN_USE_SDPA
+
+
+def simulate(factors, traits=CPU, seconds=0.01, length=10**7, compile_seconds=10, machine=lambda step: (1, 1)):
+    """`machine` gives a step's slowness and its batch's size."""
+    search = Search()
+    steps = search.run(traits, Guesses(10, 10))
+    plan = next(steps)
+    seen = set()
+    for step in range(length):
+        slowness, size = machine(step)
+        time = seconds * slowness * size * math.prod(factors.get(option.name, 1) for option in plan.options)
+        compiling = compile_seconds * plan.compiles
+        is_new = plan not in seen
+        seen.add(plan)
+        try:
+            plan = steps.send(Sample(time + compiling * is_new, size, not is_new, compiling, None, length - step))
+        except StopIteration:
+            break
+    return search
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_it_finds_the_clear_gains_through_drift_noise_and_uneven_batches(seed):
+    rng = random.Random(seed)
+    names = ["fused optimizer", "channels_last", "fast dropout", "C++ wrapper"]
+    factors = {option.name: 1.4 for option in OPTIONS} | {name: rng.choice([0.75, 1.4]) for name in names}
+    factors |= {"heap kept": 1, "blocks": 0.7, "whole step": rng.choice([0.5, 0.95]), "Thunder": 3}
+
+    def machine(step):
+        spike = 5 if rng.random() < 0.03 else 1
+        return (1.5 + 0.5 * math.sin(step / 40)) * rng.lognormvariate(0, 0.04) * spike, rng.uniform(1, 4)
+
+    search = simulate(factors, machine=machine)
+    scope = min("blocks", "whole step", key=factors.get)
+    assert set(search.best.name.split(" + ")) == {scope, "heap kept", *(name for name in names if factors[name] < 1)}
+    assert search.is_complete
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_it_ends_within_300_steps_however_noisy(seed):
+    rng = random.Random(seed)
+    search = simulate({}, ANY, compile_seconds=1, machine=lambda step: (rng.lognormvariate(0, 1), 1))
+    assert search.is_complete and search.steps < 300 and search.untried
+
+
+def test_a_refinement_can_rescue_a_compiled_plan_that_lost():
+    search = simulate({"blocks": 1.1, "whole step": 1.3, "fast dropout": 0.6, "Thunder": 2, "fused optimizer": 2})
+    assert search.best.name == "blocks + fast dropout + heap kept"
+    assert search.speedup == pytest.approx(1 / 0.66)
+
+
+@pytest.mark.parametrize("length", [20, 100, 300, 1000, 3000])
+def test_a_run_is_never_much_slower_for_having_asked(length):
+    search = simulate({}, seconds=0.3, length=length)
+    whole = search.seconds + (length - search.steps) * 0.3
+    assert whole <= 1.13 * length * 0.3
+    assert (search.compile_seconds > 0) == (length >= 1000) and bool(search.unpaid) == (20 < length < 3000)
+
+
+def test_compiling_stops_at_its_limit_but_the_first_compile_is_not_held_to_it():
+    assert simulate({}, compile_seconds=60).compile_seconds == 180
+    assert simulate({}, compile_seconds=900).compile_seconds == 900
+
+
+def test_every_plan_is_found_again_by_its_name():
+    rng = random.Random(0)
+    for _ in range(200):
+        plan = Plan.named(rng.choice(["blocks", "whole step"]))
+        for option in rng.sample(OPTIONS, rng.randrange(6)):
+            plan = plan.adding(option)
+        assert Plan.named(plan.name) == plan
+
+
+def test_a_plan_fills_only_the_fields_at_their_defaults():
+    plan = Plan.named("whole step + C++ wrapper")
+    (config,) = plan.configs([JitConfig(verify=True)])
+    assert (config.module_selector, config.verify, config.torch_kwargs["options"]["cpp_wrapper"]) == (
+        "@step",
+        True,
+        True,
+    )
+    for own in (JitConfig("layers.*", torch_kwargs={"dynamic": True}), JitConfig("@blocks", use_thunder=True)):
+        assert plan.configs([own]) == [own]
+    assert Plan.named("blocks + Thunder").configs([JitConfig()]) == [JitConfig("@blocks", use_thunder=True)]
+    assert not Plan.named("blocks + Thunder").configs([JitConfig(use_torch=True)])[0].use_thunder
