@@ -43,7 +43,7 @@ def train(model: str, contender: str, baton: Baton) -> None:
         module.optimizer_options = {"fused": True}
         keep_freed_memory()
     elif contender == "torch.compile":
-        module = torch.compile(module)
+        module.loss = torch.compile(module.loss)  # all of the step but `self.log`, on which Dynamo 2.13 crashes
     elif contender != "eager":
         transform = JitTransform(tune={"JitTransform": False, TUNED: True}.get(contender, contender))
         callbacks.append(transform)
@@ -57,7 +57,7 @@ def train(model: str, contender: str, baton: Baton) -> None:
 
 def measure(model: str, names: list[str], single_plans: bool, rounds: int) -> dict[str, Result]:
     """The tuner goes first, so that it pays for every compile. The others may find its code in the cache."""
-    with Arena(preload=["benchmarks.callback", "transformers.modeling_utils"]) as arena:
+    with Arena(preload=["benchmarks.models", "lit_jit.jit.callback", "transformers.modeling_utils"]) as arena:
         others = [name for name in names if name != TUNED]
         if TUNED in names:
             report = arena.add(TUNED, partial(train, model, TUNED), cache=model)["report"]

@@ -1,11 +1,9 @@
-"""The contenders. `python -m benchmarks.contenders NAME WORKLOAD_JSON` runs one and prints its figures.
+"""The contenders of `make bench`. Each trains until its clock stops it, and returns its figures.
 
 All use fp32 weights, fused AdamW, clipping at 1 and the same precision. NeMo's and torchtune's methods are re-created
 here; neither library is run.
 """
 
-import json
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +14,8 @@ import torch
 from torch.nn import functional as F
 
 import lit_jit
-from benchmarks.clock import Timed, bare_trainer
-from benchmarks.matmul import matmul_rate
+from benchmarks.clock import Clock, Timed
+from benchmarks.turns import Baton, endless_trainer
 from benchmarks.workload import LR, Workload, padded
 from lit_jit.train import hardware
 
@@ -49,14 +47,15 @@ class Packed(Plain):
         return F.cross_entropy(self.model.lm_head(hidden.flatten(0, 1)[batch["sources"]]).float(), batch["targets"])
 
 
-def _fit(work: Workload, module: Plain, batches: list[dict[str, Any]], examples: int, *callbacks: Any) -> Figures:
-    timed = Timed(work.clock())
-    trainer = bare_trainer(timed, *callbacks, accelerator=work.accelerator, precision=work.precision)
+def _fit(
+    work: Workload, clock: Clock, module: Plain, batches: list[dict], examples: int, *callbacks: L.Callback
+) -> Figures:
+    trainer = endless_trainer(Timed(clock), *callbacks, accelerator=work.accelerator, precision=work.precision)
     trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
-    return timed.clock.result(sum(batch["input_ids"].numel() for batch in batches) / examples)
+    return clock.result(sum(batch["input_ids"].numel() for batch in batches) / examples)
 
 
-def baseline(work: Workload, compiler: str | None = None) -> Figures:
+def baseline(work: Workload, clock: Clock, compiler: str | None = None) -> Figures:
     """Random batches, padded to the longest, with the model's own loss."""
     examples, module, batches = work.examples(), Plain(work.load_model()), []
     size = EXAMPLES[work.accelerator]
@@ -64,21 +63,23 @@ def baseline(work: Workload, compiler: str | None = None) -> Figures:
         ids, labels = map(list, zip(*examples[at : at + size], strict=True))
         mask = padded([[1] * len(row) for row in ids], 0)
         batches.append({"input_ids": padded(ids, 0), "attention_mask": mask, "labels": padded(labels, -100)})
-    _typical_third(batches)
+    _typical_first(batches)
     if compiler == "whole":
         module.model.compile()
-    return _fit(work, module, batches, len(examples), *([lit_jit.JitTransform()] if compiler == "callback" else []))
+    callbacks = [lit_jit.JitTransform()] if compiler == "callback" else []
+    return _fit(work, clock, module, batches, len(examples), *callbacks)
 
 
-def _typical_third(batches: list[dict[str, torch.Tensor]]) -> None:
-    """On a CPU the third step may be the only one timed, and a slot costs more in a wider batch."""
+def _typical_first(batches: list[dict[str, torch.Tensor]]) -> None:
+    """On a CPU only the three steps after the warm-up are timed, and a slot costs more in a wider batch."""
     widths = [batch["input_ids"].shape[1] for batch in batches]
     typical = sum(width**2 for width in widths) / sum(widths)  # the width that the average slot meets
-    if later := range(2, len(batches) - 1):
-        batches.insert(2, batches.pop(min(later, key=lambda index: abs(widths[index] - typical))))
+    later = range(2, len(batches) - 1)
+    chosen = sorted(later, key=lambda index: abs(widths[index] - typical))[:3]
+    batches[2:-1] = [batches[index] for index in [*chosen, *(index for index in later if index not in chosen)]]
 
 
-def torchtune_method(work: Workload) -> Figures:
+def torchtune_method(work: Workload, clock: Clock) -> Figures:
     """Packed rows, the head on answer positions only, and each block compiled. Longer examples are left out."""
     examples = [example for example in work.examples() if len(example[0]) <= ROW]
     rows: list[list[Any]] = []
@@ -98,16 +99,17 @@ def torchtune_method(work: Workload) -> Figures:
     module = Packed(work.load_model())
     for layer in module.model.model.layers:
         layer.compile()
-    return _fit(work, module, batches, len(examples))
+    return _fit(work, clock, module, batches, len(examples))
 
 
-def trl(work: Workload, compiled: bool = False, **settings: Any) -> Figures:
+def trl(work: Workload, clock: Clock, compiled: bool = False, **settings: Any) -> Figures:
     """The real SFTTrainer. Compiled means block by block: its own `torch_compile` takes as long as NeMo's method."""
     import datasets
     import transformers
     from trl import SFTConfig, SFTTrainer
 
-    examples, model, clock = work.examples(), work.load_model(), work.clock()
+    examples = work.examples()
+    model = work.load_model()
     masks = [[int(label != -100) for label in labels] for _, labels in examples]
     table = datasets.Dataset.from_dict({"input_ids": [ids for ids, _ in examples], "completion_mask": masks})
     for layer in model.model.layers if compiled else ():
@@ -132,6 +134,7 @@ def trl(work: Workload, compiled: bool = False, **settings: Any) -> Figures:
             "use_cpu": work.accelerator == "cpu",
             "gradient_checkpointing": False,
             "completion_only_loss": True,
+            "num_train_epochs": 1000,
         }
         config = SFTConfig(
             folder, learning_rate=LR, optim="adamw_torch_fused", save_strategy="no", report_to=[], **settings
@@ -144,7 +147,7 @@ def trl(work: Workload, compiled: bool = False, **settings: Any) -> Figures:
     return clock.result(total / len(examples))
 
 
-def ours(work: Workload, **settings: Any) -> Figures:
+def ours(work: Workload, clock: Clock, **settings: Any) -> Figures:
     """The recipe's own config, with validation and checkpoints taken out."""
     import fiddle as fdl
 
@@ -153,8 +156,8 @@ def ours(work: Workload, **settings: Any) -> Figures:
 
     recipe = squad if work.is_squad else partial(sft, prompt="{question}\n", completion="{answer}")
     settings |= {"accelerator": work.accelerator, "precision": work.precision, "val_fraction": 0.0, "epochs": 1000}
-    config, timed = recipe(model=work.model, data=work.data, **settings), Timed(work.clock())
-    config.trainer.callbacks = [timed, config.trainer.callbacks[0]]
+    config = recipe(model=work.model, data=work.data, **settings)
+    config.trainer.callbacks = [Timed(clock), config.trainer.callbacks[0]]
     config.trainer.enable_checkpointing = config.trainer.enable_progress_bar = False
     hardware.tune_process()
     parts = fdl.build(dict(fdl.ordered_arguments(config)))
@@ -164,16 +167,12 @@ def ours(work: Workload, **settings: Any) -> Figures:
     slots, examples = map(sum, zip(*sizes, strict=True))
     report = parts["trainer"].callbacks[1].report
     details = {key: value for module in report.modules for key, value in module.details.items()}
-    return timed.clock.result(slots / examples) | {"graphs": report.graphs, "fallbacks": report.fallbacks} | details
-
-
-def matmul(work: Workload) -> Figures:
-    return {"gflops": matmul_rate(work.accelerator, work.precision, min(work.seconds, 4))}
+    return clock.result(slots / examples) | {"graphs": report.graphs, "fallbacks": report.fallbacks} | details
 
 
 _TRL_PACKED = {"packing": True, "max_length": 1024, "per_device_train_batch_size": 1}
 _TRL_GROUPED = {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 8}
-CONTENDERS: dict[str, Callable[[Workload], Figures]] = {
+CONTENDERS: dict[str, Callable[[Workload, Clock], Figures]] = {
     "baseline": baseline,
     "lit_jit": ours,
     "torchtune-method": torchtune_method,
@@ -186,8 +185,7 @@ CONTENDERS: dict[str, Callable[[Workload], Figures]] = {
     "lit_jit-packed": partial(ours, packing="packed"),
     "lit_jit-padded": partial(ours, packing="padded"),
 }
-ON_REQUEST: dict[str, Callable[[Workload], Figures]] = {
-    "matmul": matmul,
+ON_REQUEST: dict[str, Callable[[Workload, Clock], Figures]] = {
     "trl-single": partial(trl, per_device_train_batch_size=1),
     "trl-grouped": partial(trl, **_TRL_GROUPED),
     "lit_jit-onnxruntime": partial(ours, jit="onnxruntime"),
@@ -197,9 +195,8 @@ ON_REQUEST: dict[str, Callable[[Workload], Figures]] = {
     "lit_jit-cuda-graphs": partial(ours, cuda_graphs=True),
 }
 
-if __name__ == "__main__":
-    workload = Workload(**json.loads(sys.argv[2]))
-    if workload.tune_peers:
+
+def contend(name: str, work: Workload, baton: Baton) -> Figures:
+    if work.tune_peers:
         hardware.tune_process()
-    figures = (CONTENDERS | ON_REQUEST)[sys.argv[1]](workload)
-    print("\n" + json.dumps(figures))
+    return (CONTENDERS | ON_REQUEST)[name](work, Clock(baton, work.accelerator, work.profile))

@@ -23,7 +23,7 @@ _NEEDED = (
     "psutil",
     "pytest",
 )
-# Whatever hangs, the contenders share what is left of the limit.
+# Whatever hangs, the check ends by this limit.
 _LIMIT_SECONDS, _TEST_SECONDS = 460, 220
 _CONTENDERS = ["baseline", "torchtune-method", "lit_jit"]
 
@@ -44,6 +44,7 @@ def main() -> None:
 
     from benchmarks.compare import compare
     from benchmarks.generated import write_model, write_squad
+    from benchmarks.turns import ContenderError
     from benchmarks.workload import Workload
     from lit_jit.train.hardware import choose_precision
 
@@ -64,9 +65,12 @@ def main() -> None:
         write_model(model, "tiny" if arguments.rehearse else "135m")
         write_squad(data, 200 if arguments.rehearse else 5000)
         work = Workload(
-            str(model), str(data), accelerator, choose_precision(accelerator), 1 if arguments.rehearse else 8
+            str(model), str(data), accelerator, choose_precision(accelerator), 0.5 if arguments.rehearse else 3
         )
-        report = compare(work, _CONTENDERS, 1, deadline=start + _LIMIT_SECONDS)
+        try:
+            report = compare(work, _CONTENDERS, 3, deadline=start + _LIMIT_SECONDS)
+        except ContenderError as error:
+            report = {"results": {"lit_jit": {"error": str(error)[-1500:]}}}
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     arguments.out.write_text(
         json.dumps(report | {"tests": tests, "minutes": (time.perf_counter() - start) / 60}, indent=2)

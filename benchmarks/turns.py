@@ -108,7 +108,7 @@ class Arena:
         self._scratch.cleanup()
 
     def add(self, name: str, train: Callable[[Baton], dict | None], cache: str | None = None) -> dict:
-        """Lets it warm up alone. Its compiler caches start empty, unless an earlier contender named the same `cache`."""
+        """Lets it warm up alone. Its caches start empty, unless an earlier contender had the same `cache`."""
         ours, theirs = self._context.Pipe()
         scratch = Path(self._scratch.name, re.sub(r"\W", "_", cache or name))
         process = self._context.Process(target=_serve, args=(train, theirs, scratch))
@@ -159,6 +159,7 @@ def _serve(train: Callable[[Baton], dict | None], pipe: Connection, scratch: Pat
     tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)  # inductor keeps its precompiled headers there
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")
+    os.environ["HF_DATASETS_CACHE"] = str(scratch / "datasets")
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     try:

@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.clock import Clock
-
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 LR = 1e-4
 SQUAD_PROMPT = "### Instruction:\n{context}\n\n### Input:\n{question}\n\n### Response:\n"
-GFLOP_PER_EXAMPLE = {"xquad.en.json": 41, "gsm8k.test.jsonl": 148}  # for SmolLM2-135M
 
 
 @dataclass
@@ -24,16 +21,13 @@ class Workload:
     data: str
     accelerator: str
     precision: str
-    seconds: float  # of steady steps to time
+    seconds: float  # of one turn
     profile: bool = False
     tune_peers: bool = False  # give every contender the allocator and TF32 settings of the recipes
 
     @property
     def is_squad(self) -> bool:
         return self.data.endswith(".json")
-
-    def clock(self) -> Clock:
-        return Clock(self.seconds, self.accelerator, self.precision, self.profile)
 
     def load_model(self) -> Any:
         from transformers import AutoModelForCausalLM

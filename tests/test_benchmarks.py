@@ -7,68 +7,81 @@ import torch
 
 from benchmarks import callback, clock, contenders
 from benchmarks.chart import callback_chart, chart
-from benchmarks.compare import summarise
+from benchmarks.compare import Meeting, summarise
 from benchmarks.generated import write_model, write_squad
 from benchmarks.turns import Result
 from benchmarks.workload import Workload
 
 
-def test_clock_leaves_out_warm_up_compiling_and_its_own_probes(monkeypatch):
+class Rounds:
+    """A baton that grants some turns."""
+
+    def __init__(self, *lengths):
+        self.lengths = [*lengths, None]
+        self.results = []
+
+    def pass_on(self, result):
+        self.results.append(result)
+        self.turn_length = self.lengths.pop(0)
+        return self.turn_length is not None
+
+
+def test_clock_leaves_out_warm_up_compiling_and_the_others_turns(monkeypatch):
     now = [100.0]
 
-    def probe(*args):
-        now[0] += 1000
-        return 7.0
+    class Waits(Rounds):
+        def pass_on(self, result):
+            now[0] += 1000
+            return super().pass_on(result)
 
     monkeypatch.setattr(clock, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
-    monkeypatch.setattr(clock, "matmul_rate", probe)
     monkeypatch.setattr(clock, "counters", {"frames": (frames := {"total": 0})})
-    timer, answers = clock.Clock(8, "cpu", "32-true"), []
-    for seconds, compiles in [(30, 1), (20, 0), (3, 0), (50, 1), (5, 0)]:
+    baton = Waits(8, 1)
+    timer = clock.Clock(baton, "cpu")
+    answers = []
+    for seconds, compiles in [(30, 1), (20, 0), (3, 0), (50, 1), (5, 0), (2, 0)]:
         timer.begin()
         now[0] += seconds
         frames["total"] += compiles
         answers.append(timer.step(slots=40))
-    result = timer.result(slots_per_example=5)
-    assert answers == [False] * 4 + [True]
-    assert (result["first_two_steps_seconds"], result["examples_per_second"], result["gflops"]) == (50, 2, 7)
+    assert answers == [False] * 5 + [True]
+    assert baton.results == [{"first_two_steps_seconds": 50}, 8 / 80, 2 / 40]
 
 
-def run(rate, gflops, start=1):
-    return {"examples_per_second": rate, "gflops": gflops, "first_two_steps_seconds": start, "peak_gb": rate}
+def meeting(slots, theirs, ours):
+    return Meeting(Result({"slots_per_example": slots}, theirs), Result({}, ours))
 
 
-def test_summary_has_medians_ratios_and_failures():
-    ours = [run(4, 100, 30), run(8, 200, 10), run(3, 100, 12)]
-    results = summarise({"baseline": [run(0.5, 100, 9)], "lit_jit": ours, "trl": [{"error": "no"}]}, 20)
-    expected = {"times_baseline": 8, "share_of_ceiling": 0.8, "cold_seconds": 30, "warm_seconds": 11, "peak_gb": 8}
-    assert {key: results["lit_jit"][key] for key in expected} == pytest.approx(expected)
-    assert results["ceiling"]["examples_per_second"] == 5 and results["trl"]["times_baseline"] is None
+def test_a_faster_machine_is_not_credited_to_the_peer():
+    meetings = {"baseline": meeting(40, [2, 4, 40], [1, 2, 2]), "trl": meeting(20, [0.2] * 3, [0.1] * 3)}
+    results = summarise(Result({"slots_per_example": 10}, [1]), meetings)
+    assert (results["baseline"]["lit_jit_faster_by"], results["baseline"]["range"]) == (8, [8, 80])
+    assert {name: result["times_baseline"] for name, result in results.items()} == {
+        "lit_jit": 8,
+        "baseline": 1,
+        "trl": 2,
+    }
 
 
-def test_a_faster_machine_is_not_credited_to_the_contender():
-    results = summarise({"baseline": [run(0.5, 100)], "lit_jit": [run(8, 200)]}, 20)
-    assert results["lit_jit"]["times_baseline"] == 16
-    assert results["lit_jit"]["times_baseline_at_equal_matmul_rate"] == pytest.approx(8)
-    assert results["ceiling"]["times_baseline_at_equal_matmul_rate"] == pytest.approx(10)
-
-
-@pytest.mark.parametrize("names", [["baseline", "lit_jit"], ["lit_jit"], ["matmul"], []])
+@pytest.mark.parametrize("names", [["baseline"], ["torchtune-method"], []])
 def test_any_subset_has_a_chart_beside_a_failed_contender(names, tmp_path):
-    results = summarise({name: [run(1, 100)] for name in names} | {"trl": [{"error": "no"}]}, 20)
+    results = summarise(Result({"slots_per_example": 1}, [1]), {name: meeting(1, [1], [1]) for name in names})
     workload = {"model": "a/b", "data": "c.json", "precision": "32-true"}
-    chart({"results": results, "workload": workload, "environment": {"gpu": "G"}}, tmp_path / "chart.png")
+    report = {"results": results | {"trl": {"error": "no"}}, "workload": workload, "environment": {"gpu": "G"}}
+    chart(report, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_contenders_count_the_same_examples(tmp_path, monkeypatch):
-    monkeypatch.setattr(clock, "matmul_rate", lambda *args: 1.0)
+def test_contenders_count_the_same_examples(tmp_path):
+    def one_turn():
+        return clock.Clock(Rounds(0), "cpu", profile=True)
+
     write_model(tmp_path / "model", "tiny")
     write_squad(tmp_path / "data.json", 40)
-    work = Workload(str(tmp_path / "model"), str(tmp_path / "data.json"), "cpu", "32-true", 0, profile=True)
+    work = Workload(str(tmp_path / "model"), str(tmp_path / "data.json"), "cpu", "32-true", 0)
     lengths = [len(ids) for ids, _ in work.examples()]
-    baseline, shared = contenders.baseline(work), contenders.ours(work, jit="off")
-    padded = contenders.ours(work, jit="off", packing="padded", micro_batch_size=1)
+    baseline, shared = contenders.baseline(work, one_turn()), contenders.ours(work, one_turn(), jit="off")
+    padded = contenders.ours(work, one_turn(), jit="off", packing="padded", micro_batch_size=1)
     assert baseline["slots_per_example"] == sum(max(lengths[at : at + 8]) for at in range(0, 40, 8)) / 5
     assert padded["slots_per_example"] == pytest.approx(sum(math.ceil(n / 16) * 16 for n in lengths) / 40)
     assert shared["slots_per_example"] < padded["slots_per_example"] / 2
@@ -80,8 +93,8 @@ def test_the_packed_peer_has_the_loss_of_the_separate_examples(tmp_path, monkeyp
     write_model(tmp_path / "model", "tiny")
     write_squad(tmp_path / "data.json", 5)
     work = Workload(str(tmp_path / "model"), str(tmp_path / "data.json"), "cpu", "32-true", 0)
-    monkeypatch.setattr(contenders, "_fit", lambda work, module, batches, examples: (module, *batches))
-    module, batch = contenders.torchtune_method(work)
+    monkeypatch.setattr(contenders, "_fit", lambda work, clock, module, batches, examples: (module, *batches))
+    module, batch = contenders.torchtune_method(work, None)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         # Every answer has four tokens, so the mean over examples is the mean over tokens.
         alone = [module.model(torch.tensor([x]), labels=torch.tensor([y])).loss for x, y in work.examples()]
@@ -89,13 +102,22 @@ def test_the_packed_peer_has_the_loss_of_the_separate_examples(tmp_path, monkeyp
 
 
 def test_turns_are_compared_in_pairs_so_that_drift_cancels(tmp_path):
-    eager = Result({"warm_up": [1, 1]}, [2.0, 4.0, 8.0, 3.0])
-    ours = Result({"warm_up": [30, 1], "coverage": 0.9}, [1.0, 2.0, 4.0, 30.0])  # its last turn was disturbed
-    found = callback.figures({"eager": eager, "ours": ours})
-    assert found["ours"] == {"speedup": 2, "seconds": 3, "warm_up_seconds": 31, "coverage": 0.9}
-    models = {"a": found, "b": {"eager": {"speedup": 1}, "ours": {"speedup": 8}}}
+    drift = [2.0, 4.0, 8.0]
+    speeds = {"eager": 1, "eager + heap kept": 1.25, "hand-tuned": 2, "tune=True": 4}
+    results = {name: Result({}, [seconds / speed for seconds in drift]) for name, speed in speeds.items()}
+    results["tune=True"].turns[2] = 30  # this turn was disturbed
+    results["tune=True"].details = {
+        "warm_up": [4, 34],
+        "report": {"plan": "blocks", "trials": [{"compile_seconds": 30}]},
+    }
+    found = callback.figures(results)
+    tuned = found["tune=True"]
+    assert tuned["speedup"] == 4 and tuned["over"]["hand-tuned"] == 2
+    assert tuned["gains"] == {"heap": 1.25, "optimizer": 1.6, "layout": 1, "compiler": 2}
+    assert tuned["break_even_step"] == 12  # 30 s behind after two steps, and then 3 s saved by each
+    models = {"a": found, "b": {"eager": {"speedup": 1}, "tune=True": {"speedup": 16}}}
     means = callback.geometric_means(models)
-    assert means == pytest.approx({"eager": 1, "ours": 4})
+    assert means == pytest.approx({"eager": 1, "tune=True": 8})
     machine = {"gpu": None, "threads": 2, "cpu": "a CPU"}
     callback_chart({"models": models, "geometric_means": means, "environment": machine}, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").stat().st_size > 1000
