@@ -113,6 +113,7 @@ class JitTransform(namespaces.Callback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._engine.release()
+        self._engine.let_go()  # Lightning will not call `teardown`
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

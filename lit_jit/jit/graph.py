@@ -154,6 +154,11 @@ class CompiledGraph:
     def after_batch(self, action: Callable[[], None]) -> None:
         self._owner.tracker.after_batch(action)
 
+    def discard_code(self) -> None:
+        self._eager = True
+        self._direct = None
+        self.compiled = self.source
+
     def _retire(self) -> None:
         self._eager = True
 
@@ -170,6 +175,20 @@ class CompiledGraph:
                 "its backward has to run eagerly, which draws other random numbers than its compiled forward",
                 "This one step's gradients had another dropout mask than its loss. From now on it runs eagerly.",
             )
+
+
+def with_copied_outputs(compiled: Callable[..., Sequence[object]]) -> Callable[..., Sequence[object]]:
+    def run(*inputs: object) -> Sequence[object]:
+        # A view of an input must stay one.
+        given = {_address(value) for value in inputs if isinstance(value, Tensor)}
+        outputs = compiled(*inputs)
+        return [x.clone() if isinstance(x, Tensor) and _address(x) not in given else x for x in outputs or ()]
+
+    return run
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 def traced_outputs(graph: GraphModule) -> dict[torch.fx.Node, Tensor]:

@@ -3,6 +3,7 @@
 import inspect
 import re
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -17,7 +18,7 @@ from lit_jit.jit.config import JitConfig
 from lit_jit.jit.encoder_layer import mend_encoder_layers
 from lit_jit.jit.errors import CompileError, brief
 from lit_jit.jit.frames import FrameCompiler, Rules
-from lit_jit.jit.graph import CompiledGraph
+from lit_jit.jit.graph import CompiledGraph, with_copied_outputs
 from lit_jit.jit.report import ModuleReport
 from lit_jit.jit.tracker import Tracker
 
@@ -61,6 +62,7 @@ class Group:
         self.report = ModuleReport(kind, self._backend.name)
         self._cache = CodeCache.open(config.cache_dir) if config.cache_dir else None
         self.failures: list[str] = []
+        self._graphs: weakref.WeakSet[CompiledGraph] = weakref.WeakSet()
 
         options = dict(self._backend.dynamo_options)
         if widened:
@@ -126,6 +128,11 @@ class Group:
         self._fall_back(reason)
         self.eager = True
 
+    def discard_code(self) -> None:
+        """Dynamo would keep it to the end of the process, and with it any memory that it has reserved."""
+        for graph in self._graphs:
+            graph.discard_code()
+
     def note(self, text: str) -> None:
         if text not in self.report.notes:
             self.report.notes.append(text)
@@ -171,13 +178,17 @@ class Group:
             if self.tracker.rewrite:
                 self.tracker.rewrite(graph)
             with dynamo.eager_backward_lowering():
-                compiled = CompiledGraph(graph, self._backend.compile(graph, inputs), self)
+                function = self._backend.compile(graph, inputs)
         except dynamo.RestartTracing:
             raise
         except Exception as error:
             self.failed(error)
             return self._without_graph(graph)
         self.report.graphs += 1
+        compiled = CompiledGraph(
+            graph, with_copied_outputs(function) if self.tracker.copies_outputs else function, self
+        )
+        self._graphs.add(compiled)
         return compiled.run
 
     def _without_graph(self, graph: GraphModule) -> Forward:

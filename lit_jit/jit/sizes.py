@@ -10,6 +10,8 @@ from torch.fx import Node
 
 from lit_jit.jit.trial import tensors_in
 
+_UNKNOWN_EPOCH = 2_000  # batches, until a loader with no length has ended once
+
 
 def elements(node: Node) -> int:
     """Of the tensor that the node gave when it was traced. Asking a symbolic size for its value would fix it."""
@@ -31,7 +33,13 @@ def batches_left(trainer: Trainer) -> float:
         # `global_step` counts the steps of all optimizers.
         by_steps = (trainer.max_steps - trainer.global_step) / max(len(trainer.optimizers), 1)
     by_epochs = math.inf
-    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-        epochs = trainer.max_epochs - trainer.current_epoch
-        by_epochs = epochs * trainer.num_training_batches - trainer.fit_loop.epoch_loop.batch_idx - 1
+    is_sized = math.isfinite(trainer.num_training_batches)
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0 and (is_sized or trainer.max_steps < 0):
+        loop = trainer.fit_loop.epoch_loop
+        length = trainer.num_training_batches
+        if not is_sized and trainer.current_epoch:
+            length = (loop.total_batch_idx - loop.batch_idx) / trainer.current_epoch
+        elif not is_sized:
+            length = loop.batch_idx + _UNKNOWN_EPOCH
+        by_epochs = (trainer.max_epochs - trainer.current_epoch) * length - loop.batch_idx - 1
     return max(min(by_steps * trainer.accumulate_grad_batches, by_epochs), 0)

@@ -28,6 +28,7 @@ class Tracker:
     # These are for the tuner.
     check: Check | None = None  # of each graph, before its first run
     rewrite: Callable[[GraphModule], None] | None = None  # of each graph, before it is compiled
+    copies_outputs: bool = False  # of each graph
     on_trial: bool = False  # then a fault only drops the plan, and is worth no warning
 
     @property

@@ -5,12 +5,14 @@ other callbacks and checkpoints never meet another layout.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from lit_jit.jit import dynamo, select
@@ -39,7 +41,8 @@ def convolutional_networks(parent: nn.Module) -> list[nn.Module]:
 
 def _is_watched(module: nn.Module) -> bool:
     is_special = isinstance(module, nn.SyncBatchNorm | torch.jit.ScriptModule) or dynamo.compiled_by_user(module)
-    return is_special or dynamo.has_hooks(module)
+    is_shared = hasattr(type(module), "trainer")  # a check's copies would share a LightningModule with the original
+    return is_special or is_shared or dynamo.has_hooks(module)
 
 
 class ChannelsLast(Aid):
@@ -112,6 +115,17 @@ def _in_channels_last(call: Callable[..., object], args: tuple, kwargs: dict[str
     return tree_map_only(Tensor, convert_back, output) if needs_converting else output
 
 
+class _NoCollectives(TorchDispatchMode):
+    """Ranks check at different times, so a collective in a check would find no partner."""
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: tuple = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        if "c10d" in func.namespace:
+            raise RuntimeError("the network holds a collective, so one rank alone cannot check it")
+        return func(*args, **(kwargs or {}))
+
+
 def _check(network: nn.Module, args: tuple, kwargs: dict[str, object]) -> str | None:
     layouts = set()
 
@@ -122,7 +136,8 @@ def _check(network: nn.Module, args: tuple, kwargs: dict[str, object]) -> str | 
         return output
 
     def eager(twin: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
-        return note_layouts(twin, twin(*args, **kwargs))
+        with _NoCollectives() if torch.distributed.is_initialized() else nullcontext():
+            return note_layouts(twin, twin(*args, **kwargs))
 
     def converted(twin: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         return note_layouts(twin, _in_channels_last(twin, args, kwargs))

@@ -38,8 +38,10 @@ class FusedOptimizer(Aid):
             self.fault = (
                 "only torch's own Adam, AdamW and SGD are fused, with 32-bit weights and no `fused` or `foreach`"
             )
+        self._is_on_device = trainer.strategy.root_device.type != "cpu"
         self._checked: set[Optimizer] = set()
         self._fused: list[dict] = []
+        self._plain: set[tuple[int, int, int]] = set()  # groups in which only a gradient can be unfit
 
     @contextmanager
     def applied(self, batch: object) -> Iterator[None]:
@@ -72,18 +74,29 @@ class FusedOptimizer(Aid):
 
         return args[:1], kwargs | {"closure": then_fuse}
 
-    @torch.compiler.disable
     def _fuse(self, optimizer: Optimizer) -> None:
-        groups = [group for group in optimizer.param_groups if _is_open(group) and _suits(optimizer, group)]
+        groups = [group for group in optimizer.param_groups if self._can_fuse_now(optimizer, group)]
         if groups and optimizer not in self._checked:
             self._checked.add(optimizer)
             self.fault = self.fault or next(filter(None, (_difference(optimizer, group) for group in groups)), None)
         for group in () if self.fault else groups:
             group["fused"] = True
             self._fused.append(group)
-            for parameter in group["params"]:
-                if not parameter.is_cpu:
-                    _move_count(optimizer.state.get(parameter, {}), parameter.device)
+            for parameter in group["params"] if self._is_on_device else ():
+                _move_count(optimizer.state.get(parameter, {}), parameter.device)
+
+    def _can_fuse_now(self, optimizer: Optimizer, group: dict) -> bool:
+        """The full test would take a twentieth of a small model's step."""
+        parameters = group["params"]
+        key = (id(group), len(parameters), len(optimizer.state))
+        if key in self._plain:
+            gradients = (parameter.grad for parameter in parameters)
+            return all(g is None or (g.layout == torch.strided and g.is_contiguous()) for g in gradients)
+        if not _is_open(group) or not _suits(optimizer, group):
+            return False
+        if all(parameter.grad is not None and parameter.is_contiguous() for parameter in parameters):
+            self._plain.add(key)
+        return True
 
     def _unfuse(self) -> None:
         while self._fused:

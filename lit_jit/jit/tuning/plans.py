@@ -32,6 +32,7 @@ class Option:
     refines: bool = False  # whether it changes the best compiled plan, and means nothing without one
     inductor: Mapping[str, object] = field(default_factory=dict)
     rewrite: Callable[[GraphModule], None] | None = None
+    copies_outputs: bool = False
     thunder: bool = False
     compile_cost: float = 1.0  # as a multiple of a usual compile
     must_gain: float = 1.02  # so that noise alone brings in nothing
@@ -49,6 +50,13 @@ CHANNELS_LAST = Option(
 )
 BLOCKS = Option("blocks", Trait.BLOCKS, selector="@blocks")
 WHOLE_STEP = Option("whole step", Trait.WHOLE_STEP, selector=select.STEP)
+CUDA_GRAPHS = Option(
+    "CUDA graphs",
+    Trait.CUDA | Trait.NO_ACCUMULATION | Trait.ONE_BACKWARD | Trait.INDUCTOR_OPTIONS,
+    refines=True,
+    inductor={"triton.cudagraphs": True},
+    copies_outputs=True,  # the next replay overwrites them, and the user's code may keep one
+)
 OPTIONS = [
     HEAP,
     FUSED,
@@ -59,9 +67,9 @@ OPTIONS = [
     Option("flex attention", Trait.CAN_USE_FLEX, refines=True, aid=partial(OtherKernel, kernel="flex")),
     Option("dense attention", Trait.CAN_USE_SDPA, refines=True, aid=partial(OtherKernel, kernel="sdpa")),
     WHOLE_STEP,
-    _refinement("CUDA graphs", Trait.CUDA | Trait.NO_ACCUMULATION | Trait.ONE_BACKWARD, {"triton.cudagraphs": True}),
+    CUDA_GRAPHS,
     _refinement("C++ wrapper", Trait.BOUND_BY_HOST, {"cpp_wrapper": True}),
-    _refinement("inductor's layouts", Trait.CONVOLUTIONS, {"layout_optimization": True}),
+    _refinement("inductor's layouts", Trait.CONVOLUTIONS | Trait.ONE_BACKWARD, {"layout_optimization": True}),
     _refinement("inductor's random numbers", Trait.RANDOM | Trait.ONE_BACKWARD, {"fallback_random": False}),
     _refinement("autotuning", Trait.CUDA, {"max_autotune": True, "coordinate_descent_tuning": True}, compile_cost=4),
     Option("Thunder", Trait.THUNDER | Trait.ONE_BACKWARD, refines=True, thunder=True, compile_cost=0.5),
@@ -119,6 +127,9 @@ class Plan:
         if option.thunder:
             kept = {other for other in kept if not other.refines}
         return Plan(frozenset({*kept, option}))
+
+    def without(self, option: Option) -> "Plan":
+        return Plan(self.options - {option})
 
     def configs(self, users: Sequence[JitConfig]) -> list[JitConfig]:
         """The user's configs, with this plan's values in the fields that they left at their defaults."""

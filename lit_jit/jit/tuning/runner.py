@@ -26,6 +26,7 @@ class Runner:
         self._batch = ExitStack()
         self._compile_seconds_before = 0.0
         self._disturbed = False
+        self._is_searching = True
         self.compilation = self._compilation_of(self.plan)
         self.fixed_defaults = Compilation(configs, Tracker(JitReport(), rank))  # as the callback runs without `tune`
 
@@ -45,10 +46,17 @@ class Runner:
 
     def keep_only_current(self) -> None:
         """From now on a fault is a fallback, with its warning."""
+        for compilation in self._compilations.values():
+            for group in compilation.selection.groups if compilation is not self.compilation else ():
+                group.discard_code()
         self._compilations = {self.plan.for_compiler: self.compilation}
+        self._is_searching = False
         self.compilation.tracker.on_trial = False
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: object) -> None:
+        if plans.CUDA_GRAPHS in self.plan.options and trainer.accumulate_grad_batches > 1:
+            self.switch(self.plan.without(plans.CUDA_GRAPHS), pl_module)
+            self.compilation.tracker.warn("CUDA graphs", "CUDA graphs cannot accumulate gradients, so they are off.")
         self._compile_seconds_before = self.compilation.report.compile_seconds
         self.compilation.start_batch(trainer, pl_module, batch)
         self._disturbed |= self.compilation.tracker.meter is not None
@@ -93,7 +101,8 @@ class Runner:
         for aid in self._aids.values():
             aid.leave()
         self._aids = {}
-        self.compilation.let_go()
+        for compilation in (*self._compilations.values(), self.fixed_defaults):
+            compilation.let_go()
 
     def _compilation_of(self, plan: Plan) -> Compilation:
         key = plan.for_compiler
@@ -101,6 +110,7 @@ class Runner:
             # Masks are drawn in memory order.
             check = partial(check_graph, draws_may_differ=bool(plan.inductor_options["layout_optimization"]))
             rewrite = next((option.rewrite for option in plan.options if option.rewrite), None)
-            tracker = Tracker(JitReport(), self._rank, check=check, rewrite=rewrite, on_trial=True)
+            tracker = Tracker(JitReport(), self._rank, check=check, rewrite=rewrite, on_trial=self._is_searching)
+            tracker.copies_outputs = any(option.copies_outputs for option in plan.options)
             self._compilations[key] = Compilation(plan.configs(self._configs), tracker)
         return self._compilations[key]

@@ -1,5 +1,6 @@
 """The greedy search. It sees nothing but samples, so ranks that share those choose alike."""
 
+import math
 import statistics
 from collections.abc import Generator
 
@@ -14,6 +15,8 @@ from lit_jit.jit.tuning.traits import Trait
 Steps = Generator[Plan, Sample, None]
 
 _BASELINE_STEPS = 5
+_SETTLING_STEPS = 10  # a run's first steps are slower, while glibc adapts to their sizes
+_LONG_RUN = 300  # steps, which can spare those
 _MOST_UNSTEADY_STEPS = 12  # of one plan in one race
 _LAST_START = 215  # no later step starts a trial, so that it and the last race end by step 300
 _SHORT_STEP = 0.05  # seconds. In a longer step on a CPU, Python's share is too small to be worth a compile.
@@ -87,13 +90,25 @@ class Search:
         if len(self._winners) - self._winners.index(baseline) > 2:
             race = yield from self._race(self.best, baseline, must_gain=1.0)
             if race:
-                self._speeds[self.best] = self._speeds[baseline] * race.gain
+                self._correct_speeds(baseline, race.gain)
                 self.best = self.best if race.is_won else baseline
         self.is_complete = True
+
+    def _correct_speeds(self, baseline: Plan, gain: float) -> None:
+        """To the best plan's newly measured gain. The plans in between keep their order."""
+        base = self._speeds[baseline]
+        claimed = self.speedup / base
+        if min(gain, claimed) > 1:
+            power = math.log(gain) / math.log(claimed)
+            faster = {plan: speed for plan, speed in self._speeds.items() if speed > base and plan != Plan()}
+            self._speeds |= {plan: base * (speed / base) ** power for plan, speed in faster.items()}
+        self._speeds[self.best] = base * gain
 
     def _measure_baseline(self) -> Steps:
         """The heap cannot take turns, so it is compared with the steps before it."""
         yield from self._step(Plan())  # the optimizer's state has only just been built
+        for _ in range(_SETTLING_STEPS if self._steps_left >= _LONG_RUN else 0):
+            yield from self._step(Plan())
         before = yield from self._time_alone(Plan())
         self.eager_seconds = statistics.median(self._sizes.at_usual_size(before))
         if plans.HEAP.needs in self._traits:
@@ -123,6 +138,8 @@ class Search:
         if compiled and not base.compiles and (option.refines or option.selector):
             base = max(compiled, key=self._speeds.__getitem__)
         plan = base.adding(option)
+        if option is plans.WHOLE_STEP and Trait.ONE_BACKWARD not in self._traits:
+            plan = plan.without(plans.CHANNELS_LAST)  # a call that runs again eagerly would lay its masks out otherwise
         if option.inductor and base.compiles and plan.inductor_options == base.inductor_options:
             return None
         guess = self._guess(plan, option)

@@ -1,5 +1,6 @@
 """Decides which plan each batch runs under: a named one, a remembered one, or whichever the search asks for."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from lit_jit.jit.widen import Widening
 
 _CHOICE_KEY = "lit_jit_plan"
 _MUCH_LONGER = 4  # times as long as a run that was too short for some trials. Such a run searches again.
+_ENDLESS = 10**12  # batches. JSON has no infinity.
 _MOSTLY = 0.5
 
 
@@ -30,6 +32,7 @@ class Tuner:
         self._users_configs = configs
         self._configs = [config for config in configs if backend_name(config)]
         self._report = report
+        self._rank = rank
         self._runner = Runner(self._configs, rank)
         self._named = named
         self._live: LiveSearch | None = None
@@ -39,7 +42,7 @@ class Tuner:
         self._file: Path | None = None
         self._run_length = 0.0
         self._notes: list[str] = []
-        self._compiled_steps_before = 0
+        self._compiled_steps_before: int | None = None  # while a batch runs
 
     @property
     def runs_custom_ops(self) -> bool:
@@ -60,7 +63,7 @@ class Tuner:
         self._take_named(trainer)
         choice = Choice.read(checkpoint.get(_CHOICE_KEY))
         if self._named is None and choice and choice.device == trainer.strategy.root_device.type:
-            self._settle(choice, trainer, origin="from the checkpoint")
+            self._settle(dataclasses.replace(choice, short_run=None), trainer, origin="from the checkpoint")
 
     def start_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._take_named(trainer)
@@ -73,8 +76,11 @@ class Tuner:
         self._runner.compilation.start_stage(trainer, pl_module)
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: object) -> None:
-        if trainer.training and not self._choice and not self._has_begun:
-            self._begin(trainer, batch)
+        if trainer.training and not self._has_begun:
+            self._has_begun = True
+            self._run_length = min(batches_left(trainer) + 1, _ENDLESS)
+            if not self._serves(self._choice):
+                self._begin(trainer, batch)
         if self._origin:
             rank_zero_info(f"JitTransform: using the plan '{self._report.plan}', {self._origin}.")
             self._origin = None
@@ -88,6 +94,8 @@ class Tuner:
         self._runner.compilation.add_loss(loss)
 
     def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._compiled_steps_before is None:  # Lightning ends a batch that is None without having started it
+            return
         is_over = False
         if self._live:
             is_over = self._live.end_batch(trainer)
@@ -98,6 +106,7 @@ class Tuner:
                 self._runner.compilation.tracker.warn(fault, f"the plan runs without '{option.name}', since {fault}.")
         self._report.steps += trainer.training
         self._report.compiled_steps += self._runner.compilation.report.compiled_steps - self._compiled_steps_before
+        self._compiled_steps_before = None
         if is_over:
             self._conclude(trainer)
         self._mirror()
@@ -120,19 +129,24 @@ class Tuner:
         if self._named is not None and not self._choice:
             self._settle(Choice(self._named.name, None, trainer.strategy.root_device.type), trainer, origin="as given")
 
+    def _serves(self, choice: Choice | None) -> bool:
+        if choice is None or choice.short_run is None or not _may_time():
+            return choice is not None
+        return self._run_length <= _MUCH_LONGER * choice.short_run
+
     def _begin(self, trainer: Trainer, batch: object) -> None:
-        self._has_begun = True
+        if self._choice:  # of an earlier and much shorter fit
+            self._choice = self._report.plan = self._report.speedup = None
+            self._runner = Runner(self._configs, self._rank)
         # A selector that matches nothing must stop the run now, and not at its trial.
         self._runner.use_fixed_defaults(trainer.lightning_module)
         self._runner.compilation.install(trainer, trainer.lightning_module)
-        self._run_length = batches_left(trainer) + 1
         self._file = memory.choice_file(trainer, self._users_configs, batch)
         found = memory.recall(self._file) if self._file and trainer.is_global_zero else None
         choice = trainer.strategy.broadcast(found) if self._file else None
-        may_time = not torch.are_deterministic_algorithms_enabled()
-        if choice and not (may_time and choice.short_run and self._run_length > _MUCH_LONGER * choice.short_run):
-            self._settle(choice, trainer, origin="from cache_dir" if may_time else messages.REMEMBERED)
-        elif may_time:
+        if choice and self._serves(choice):
+            self._settle(choice, trainer, origin="from cache_dir" if _may_time() else messages.REMEMBERED)
+        elif _may_time():
             rank_zero_info(messages.SEARCHING)
             self._live = LiveSearch(trainer, self._runner, self._configs, batch)
         else:
@@ -143,7 +157,9 @@ class Tuner:
         search = self._live.search
         waiting_share = self._live.stopwatch.waiting_share
         self._live = None
-        short_run = None if search.is_complete and not search.unpaid else min(self._run_length, 10**9)
+        short_run = self._run_length if search.unpaid else None
+        if not search.is_complete:  # it may have been stopped long before its planned end
+            short_run = (search.steps + 1) * trainer.accumulate_grad_batches
         choice = Choice(search.best.name, search.speedup, trainer.strategy.root_device.type, short_run)
         self._settle(choice, trainer, origin=None)
         self._report.trials = search.trials(is_final=True)
@@ -170,3 +186,8 @@ class Tuner:
         self._report.coverage = current.coverage
         self._report.left_eager = current.left_eager
         self._report.notes = current.notes + self._notes
+
+
+def _may_time() -> bool:
+    """Lightning keeps no record of `deterministic=True` but torch's own switch."""
+    return not torch.are_deterministic_algorithms_enabled()

@@ -1,14 +1,16 @@
 """A choice is made once."""
 
 import logging
+import shutil
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_jit import JitTransform
 from tests.helpers import assert_same_state
-from tests.jit.tuning.script import EACH_WINS, train, tuned
+from tests.jit.tuning.script import EACH_WINS, Images, train, tuned
 
 NO_COMPILER = {"use_torch": False, "torch_kwargs": {}}
 WINNER = "eager + fused optimizer + channels_last + heap kept"
@@ -84,3 +86,18 @@ def test_a_wait_for_data_is_named_and_not_timed(caplog):
 def test_a_wrong_name_is_refused(tune, advice):
     with pytest.raises(ValueError, match=advice):
         JitTransform(tune=tune)
+
+
+def test_a_search_that_was_stopped_binds_neither_a_second_fit_nor_a_second_run(tmp_path):
+    class Stop(L.Callback):
+        def on_train_batch_end(self, runner, *args):
+            runner.should_stop = runner.global_step == 9
+
+    module = Images()
+    first = tuned(cache_dir=tmp_path / "first", **NO_COMPILER)
+    train(*first, Stop(), build=lambda: module, batches=70)
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    assert first[1].report.plan == "eager + heap kept"
+    for clock, transform in (first, tuned(cache_dir=tmp_path / "second", **NO_COMPILER)):
+        train(clock, transform, build=lambda: module, batches=70)
+        assert transform.report.plan == WINNER

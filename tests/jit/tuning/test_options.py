@@ -196,3 +196,62 @@ def test_other_random_numbers_are_no_fault_but_a_wrong_gradient_beside_them_is()
     assert check_graph(graph, other_draws, inputs, draws_may_differ=False) is None
     assert "gradient" in check_graph(graph, lambda *args: other_draws(*args, error=2.5), inputs, draws_may_differ=False)
     torch.testing.assert_close((inputs, torch.get_rng_state()), before, atol=0, rtol=0)
+
+
+def test_channels_last_leaves_a_nested_lightning_module_alone():
+    def build():
+        return Task(nn.Sequential(Nested(Convolutions(lambda network, features: features))))
+
+    class Nested(Task):
+        def forward(self, images):
+            return self.model(images)
+
+    with pytest.warns(UserWarning, match="runs without 'channels_last'"):
+        module = train(JitTransform(tune="channels_last"), build=build, batches=3)
+    assert_same_state(module, train(build=build, batches=3), 0)
+
+
+def test_cuda_graphs_hand_out_copies_and_stand_down_for_accumulation():
+    given = []
+
+    def reuses_its_memory(graph, inputs):
+        def run(*args):
+            given[:] = graph(*args)
+            return given
+
+        return run
+
+    class Keeps(Task):
+        def on_before_backward(self, loss):
+            self.is_shared = any(loss.data_ptr() == output.data_ptr() for output in given)
+
+    options = {"build": lambda: Keeps(stack()), "shape": VECTORS, "batches": 2}
+    config = JitConfig(torch_kwargs={"backend": reuses_its_memory})
+    module = train(JitTransform(config, tune="whole step + CUDA graphs"), **options)
+    assert given and not module.is_shared
+    assert_same_state(module, train(**options))
+    with pytest.warns(UserWarning, match="CUDA graphs cannot accumulate"):
+        train(JitTransform(config, tune="whole step + CUDA graphs"), accumulate_grad_batches=2, **options)
+
+
+@pytest.mark.parametrize("plan", ["whole step + channels_last + fused optimizer", "blocks + Thunder"])
+def test_real_compilers_pass_the_check(plan):
+    transform = JitTransform(JitConfig(on_error="raise"), tune=plan)
+    assert_same_state(train(transform, batches=3), train(batches=3))
+    assert transform.report.compiled_steps == 3
+    assert transform.report.modules[0].backend == ("thunder" if "Thunder" in plan else "inductor")
+
+
+def test_rounding_in_a_deep_network_is_no_fault():
+    """Behind another batch norm a running mean is all rounding, and a few ReLUs flip."""
+
+    def build():
+        stages = [
+            (nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU() if i % 2 else nn.Identity())
+            for i in range(40)
+        ]
+        return Task(nn.Sequential(*(layer for stage in stages for layer in stage)))
+
+    with own_warnings() as warnings:
+        train(JitTransform(tune="channels_last"), build=build, shape=(8, 16, 24, 24), batches=1)
+    assert not warnings

@@ -1,7 +1,9 @@
 """Whatever the search does, the run trains as an eager one would."""
 
+import gc
 import logging
 import pickle
+import weakref
 from functools import partial
 
 import lightning as L
@@ -223,3 +225,34 @@ def test_a_model_with_no_layers_and_an_optimizer_of_its_own():
     module = train(clock, transform, build=Bare, shape=VECTORS, batches=70)
     assert transform.report.plan == "whole step + heap kept"
     assert_same_state(module, train(build=Bare, shape=VECTORS, batches=70))
+
+
+def test_a_fit_after_an_interrupted_search_searches_anew_with_its_own_optimizer(tmp_path):
+    class Interrupt(L.Callback):
+        def on_train_batch_start(self, runner, module, batch, batch_idx):
+            if batch_idx == 17:
+                raise ZeroDivisionError
+
+    clock, transform = tuned(use_torch=False, torch_kwargs={}, cache_dir=tmp_path / "cache")
+    module = Images()
+    with pytest.raises(ZeroDivisionError):
+        train(clock, transform, Interrupt(), build=lambda: module)
+    assert transform.report.plan is None and not (tmp_path / "cache").exists()
+    train(clock, transform, build=lambda: module, batches=70)
+    assert transform.report.plan == "eager + fused optimizer + channels_last + heap kept"
+    assert transform.report.speedup == pytest.approx(1 / (0.9 * 0.8 * 0.8))
+
+
+@pytest.mark.filterwarnings("ignore:train_dataloader yielded None")
+def test_a_batch_that_is_none_is_not_timed():
+    clock, transform = tuned(use_torch=False, torch_kwargs={})
+    batches = [None if number % 3 == 1 else torch.ones(IMAGES) for number in range(100)]
+    trainer(callbacks=[clock, transform]).fit(Images(), iter(batches))
+    assert transform.report.trials[0]["seconds"] == 100 and transform.report.steps == 67
+
+
+def test_the_report_does_not_keep_the_model():
+    clock, transform = tuned()
+    block = weakref.ref(train(clock, transform, batches=20).model[1])
+    gc.collect()
+    assert block() is None and transform.report.plan
