@@ -89,7 +89,7 @@ class Selection:
             vars(pl_module).pop("_compiled", None)
 
     def let_go(self) -> None:
-        """So that a callback that is kept for its report does not keep the model."""
+        """Once a Trainer call is over, nothing of ours keeps the model's modules alive."""
         self.choices = []
         self._installed = []
 

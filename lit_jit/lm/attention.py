@@ -77,7 +77,9 @@ def rehearse(tree: Tree, window: int) -> list[Tensor]:
     *inputs, direction = (tensor.to(tree.ends.device).requires_grad_() for tensor in seeded)
     query, key, value = inputs
     output = _attention(nn.Module(), query, key, value, None, tree=tree, sliding_window=window)[0]
-    return [output.detach(), *torch.autograd.grad(output, inputs, direction.transpose(1, 2))]
+    # Not `autograd.grad`: the callback compiles less in a model whose code names that.
+    output.backward(direction.transpose(1, 2))
+    return [output.detach(), *(tensor.grad for tensor in inputs if tensor.grad is not None)]
 
 
 def _attention(

@@ -140,10 +140,14 @@ class RunFolder(Callback):
         transform = _only(trainer, JitTransform)
         report = (transform.report if transform else JitReport()).to_dict()
         # A spawned process, or a resumed run with nothing left to do, has seen less than the report on file.
-        needed = 1 if "steps" in values else summary.get("jit", report)["graphs"]
-        if "jit" not in summary or report["graphs"] >= needed:
+        has_trained = "steps" in values and report["steps"]
+        if "jit" not in summary or has_trained or _seen(report) >= _seen(summary["jit"]):
             summary["jit"] = report
         write_json(path, summary)
+
+
+def _seen(report: dict[str, Any]) -> tuple[int, int]:
+    return report.get("steps", 0), report["graphs"]
 
 
 def _only(trainer: Any, kind: type) -> Any:

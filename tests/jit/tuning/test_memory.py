@@ -26,10 +26,10 @@ def test_a_resume_does_not_search_again(tmp_path):
     saver = ModelCheckpoint(tmp_path, "last")
     train(*tuned(module_selector="@blocks"), saver, batches=100, enable_checkpointing=True)
     clock, transform = tuned(module_selector="@blocks")
-    resumed = train(clock, transform, batches=100, max_epochs=2, max_steps=105, ckpt_path=tmp_path / "last.ckpt")
+    resumed = train(clock, transform, batches=100, max_epochs=2, ckpt_path=tmp_path / "last.ckpt")
     assert set(clock.plans) == {"blocks + fused optimizer + channels_last + heap kept"} == {transform.report.plan}
-    assert transform.report.compiled_steps == 5 and not transform.report.trials and transform.report.speedup > 2
-    assert_same_state(resumed, train(batches=100, max_epochs=2, max_steps=105))
+    assert transform.report.compiled_steps == 100 and not transform.report.trials and transform.report.speedup > 2
+    assert_same_state(resumed, train(batches=100, max_epochs=2))
 
 
 def test_cache_dir_serves_the_same_run_and_no_other(tmp_path):

@@ -254,5 +254,7 @@ def test_a_batch_that_is_none_is_not_timed():
 def test_the_report_does_not_keep_the_model():
     clock, transform = tuned()
     block = weakref.ref(train(clock, transform, batches=20).model[1])
+    report = transform.report
+    del clock, transform  # Lightning gives every callback the model's `log`
     gc.collect()
-    assert block() is None and transform.report.plan
+    assert block() is None and report.plan
