@@ -32,11 +32,10 @@ _LADDER = {
 _UNREFINED = ["blocks + fused optimizer + heap kept", "whole step + fused optimizer + heap kept"]
 
 
-def train(model: str, contender: str, baton: Baton) -> None:
+def train(model: str, precision: str, contender: str, baton: Baton) -> None:
     """A contender that is none of `CONTENDERS` is the name of a plan."""
     torch.manual_seed(0)
     module, batch = MODELS[model]()
-    accelerator = choose_accelerator("auto")
     turns = Turns(baton)
     callbacks = [turns]
     if contender == "hand-tuned":
@@ -51,22 +50,22 @@ def train(model: str, contender: str, baton: Baton) -> None:
         turns.details = lambda: {"report": {name: getattr(transform.report, name) for name in kept}}
         if contender == TUNED:
             turns.is_warm = lambda trainer: transform.report.plan is not None
-    trainer = endless_trainer(*callbacks, accelerator=accelerator, precision=choose_precision(accelerator))
+    trainer = endless_trainer(*callbacks, accelerator=choose_accelerator("auto"), precision=precision)
     trainer.fit(module, torch.utils.data.DataLoader(Repeated([batch]), batch_size=None))
 
 
-def measure(model: str, names: list[str], single_plans: bool, rounds: int) -> dict[str, Result]:
+def measure(model: str, precision: str, names: list[str], single_plans: bool, rounds: int) -> dict[str, Result]:
     """The tuner goes first, so that it pays for every compile. The others may find its code in the cache."""
     with Arena(preload=["benchmarks.models", "lit_jit.jit.callback", "transformers.modeling_utils"]) as arena:
         others = [name for name in names if name != TUNED]
         if TUNED in names:
-            report = arena.add(TUNED, partial(train, model, TUNED), cache=model)["report"]
+            report = arena.add(TUNED, partial(train, model, precision, TUNED), cache=model)["report"]
             others += [_LADDER["heap"], _LADDER["optimizer"]]
             others += [_LADDER["layout"]] if "channels_last" in report["plan"] else []
             timed = [trial["name"] for trial in report["trials"] if trial["seconds"]]
             others += [*timed, *_UNREFINED] if single_plans else []
         for name in dict.fromkeys(others):
-            arena.add(name, partial(train, model, name), cache=model)
+            arena.add(name, partial(train, model, precision, name), cache=model)
         return arena.take_turns(rounds, seconds=0.3)
 
 
@@ -116,14 +115,23 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--out", type=Path, default=Path("runs/bench-callback.json"))
+    parser.add_argument("--precision", help="Lightning's name; by default fp32 on a CPU and mixed on a GPU")
     arguments = parser.parse_args()
+    accelerator = choose_accelerator("auto")
+    precision = arguments.precision or ("32-true" if accelerator == "cpu" else choose_precision(accelerator))
     names = list(dict.fromkeys(["eager", *arguments.contenders]))
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     models = {}
     for model in arguments.models:
-        models[model] = figures(measure(model, names, model in arguments.single_plans, arguments.rounds))
+        results = measure(model, precision, names, model in arguments.single_plans, arguments.rounds)
+        models[model] = figures(results)
         print(model, {name: round(found["speedup"], 2) for name, found in models[model].items()}, flush=True)
-        report = {"environment": environment(), "models": models, "geometric_means": geometric_means(models)}
+        report = {
+            "environment": environment(),
+            "precision": precision,
+            "models": models,
+            "geometric_means": geometric_means(models),
+        }
         arguments.out.write_text(json.dumps(report, indent=1))
     print("geometric mean", {name: round(mean, 2) for name, mean in report["geometric_means"].items()})
     callback_chart(report, arguments.out.with_suffix(".png"))
