@@ -52,6 +52,21 @@ def test_graphs_that_mostly_scatter_get_one_thread(function, threads, expected, 
     assert verdicts == [expected]
 
 
+def test_a_relu_saves_no_mask_on_a_cpu():
+    saved = set()
+
+    class Watch(Task):
+        def training_step(self, *args):
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda tensor: saved.add(tensor.dtype) or tensor, lambda x: x
+            ):
+                return super().training_step(*args)
+
+    transform = JitTransform(JitConfig("", on_error="raise"))
+    trainer(callbacks=[transform]).fit(Watch(nn.Sequential(nn.Linear(8, 8), nn.ReLU())), loader([VECTORS] * 2))
+    assert transform.report.graphs == 1 and saved == {torch.float32}
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(torch.ones(6, *VECTORS))

@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from lit_jit.jit.backends.base import Backend, Sink
+from lit_jit.jit.backends.relu_mask import relu_options
 from lit_jit.jit.backends.scatter import is_faster_on_one_thread
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import JitConfigError, brief
@@ -49,7 +50,7 @@ class TorchBackend(Backend):
         if self.name == "inductor" and all(value.is_cpu for value in inputs if isinstance(value, torch.Tensor)):
             compiler = _compiler(self.config.torch_kwargs)
             threads = {"cpp.threads": 1} if is_faster_on_one_thread(graph) else {}
-            compiler.config = _CPU_DEFAULTS | threads | compiler.config
+            compiler.config = _CPU_DEFAULTS | relu_options() | threads | compiler.config
         with self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext():
             return compiler(graph, inputs)
 
