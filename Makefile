@@ -1,17 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
+MARKS ?= not full
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: run test lint smoke bench bench-callback gpu-check test-torch
+.PHONY: run test test-all lint smoke bench bench-callback gpu-check test-torch
 
 run: $(READY)
 	$(BIN)/python -m recipes.squad --data sample $(ARGS)
 
 # One thread a worker: the models are tiny, and most of the time goes to tracing and importing.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)" $(ARGS)
+
+test-all:
+	$(MAKE) --no-print-directory test MARKS=
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -36,7 +40,7 @@ gpu-check:
 
 # The callback's tests on another torch: make test-torch TORCH=2.11.0
 test-torch:
-	$(MAKE) test VENV=.venv-torch$(TORCH) ARGS=tests/jit
+	$(MAKE) test-all VENV=.venv-torch$(TORCH) ARGS=tests/jit
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 from benchmarks.breakdown import seconds_by_kind
 from benchmarks.turns import Baton
-from lit_jit.train.monitor import peak_memory
+from lit_jit.train.memory import peak_memory
 
 _WARM_UP_STEPS = 2
 

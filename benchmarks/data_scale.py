@@ -21,7 +21,7 @@ def prepare(path: str) -> dict[str, Any]:
 
     from lit_jit import SquadDataModule
     from lit_jit.data.errors import DataError
-    from lit_jit.train.monitor import peak_memory
+    from lit_jit.train.memory import peak_memory
 
     start = time.perf_counter()
     data = SquadDataModule(path, "HuggingFaceTB/SmolLM2-135M")

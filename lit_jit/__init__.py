@@ -1,10 +1,12 @@
 """Compile Lightning training with one line, and prove that it compiled."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lit_jit import optim
+    from lit_jit.cli.config import finetune_config
+    from lit_jit.cli.main import run_recipe
     from lit_jit.data.errors import DataError
     from lit_jit.data.hf_datamodule import HFDatasetDataModule
     from lit_jit.data.sample import sample_path
@@ -17,11 +19,9 @@ if TYPE_CHECKING:
     from lit_jit.lm.causal_lm import CausalLM
     from lit_jit.lm.errors import ModelError
     from lit_jit.lm.lora import LoRA
-    from lit_jit.train.checkpoints import Checkpoints
-    from lit_jit.train.cli import run_recipe
+    from lit_jit.train.checkpointing.callback import Checkpoints
     from lit_jit.train.errors import RunError
     from lit_jit.train.finetune import finetune
-    from lit_jit.train.recipe import finetune_config
 
 __all__ = [
     "CausalLM",
@@ -48,7 +48,7 @@ __all__ = [
 # Loaded on first use, so that the callback does not pay for transformers, nor `--help` for torch.
 _HOMES = {
     "CausalLM": "lm.causal_lm",
-    "Checkpoints": "train.checkpoints",
+    "Checkpoints": "train.checkpointing.callback",
     "CompileError": "jit.errors",
     "DataError": "data.errors",
     "HFDatasetDataModule": "data.hf_datamodule",
@@ -62,13 +62,13 @@ _HOMES = {
     "SFTDataModule": "data.sft_datamodule",
     "SquadDataModule": "data.sft_datamodule",
     "finetune": "train.finetune",
-    "finetune_config": "train.recipe",
-    "run_recipe": "train.cli",
+    "finetune_config": "cli.config",
+    "run_recipe": "cli.main",
     "sample_path": "data.sample",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "optim":
         return import_module("lit_jit.optim")
     if name in _HOMES:

@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, is_dataclass
+from typing import TypeAlias
 
 import fiddle as fdl
 import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+
+from lit_jit.formats import Settings
 
 __all__ = [
     "pytorch_adam_with_cosine_annealing",
@@ -54,7 +58,10 @@ def pytorch_adam_with_cosine_annealing(
 
 @dataclass
 class _Optimizer:
-    """Called with a LightningModule, returns what its `configure_optimizers` should."""
+    """Called with a LightningModule, returns what its `configure_optimizers` should.
+
+    Checkpoints hold its fields' names, and those with saved hyperparameters its own name too.
+    """
 
     optimizer: str
     lr: float
@@ -71,8 +78,8 @@ class _Optimizer:
         if (self.min_lr or 0) > self.lr:
             raise ValueError(f"min_lr={self.min_lr} is above the peak rate {self.lr}. Lower it.")
 
-    def __call__(self, module: Any) -> Any:
-        optimizer = self._make([p for p in module.parameters() if p.requires_grad])
+    def __call__(self, module: LightningModule) -> OptimizerLRScheduler:
+        optimizer = self._make(_trainable(module))
         if self.schedule == "flat":
             return optimizer
         total = module.trainer.estimated_stepping_batches
@@ -99,7 +106,7 @@ class _Optimizer:
         fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
         optimizer = torch.optim.AdamW([group for group in groups if group["params"]], self.lr, fused=fused)
         # Left to unscale inside its own kernel, it cannot be clipped, and Lightning refuses to try.
-        optimizer._step_supports_amp_scaling = False
+        optimizer._step_supports_amp_scaling = False  # noqa: SLF001
         return optimizer
 
 
@@ -109,7 +116,7 @@ class _Schedule(torch.optim.lr_scheduler.LambdaLR):
     def __init__(self, optimizer: torch.optim.Optimizer, factor: Callable[[int], float]) -> None:
         super().__init__(optimizer, factor)
 
-    def get_lr(self) -> Any:
+    def get_lr(self) -> list[float | torch.Tensor]:
         if self.last_epoch > 0:
             for index, (group, last) in enumerate(zip(self.optimizer.param_groups, self.get_last_lr(), strict=True)):
                 if last and group["lr"] != last:
@@ -117,13 +124,30 @@ class _Schedule(torch.optim.lr_scheduler.LambdaLR):
         return super().get_lr()
 
 
-def _configure(optim: Any, module: Any) -> Any:
-    """`optim` is one of the configs above, built or not, or a partial of a torch optimizer."""
-    built = fdl.build(optim) if isinstance(optim, fdl.Buildable) else optim
+# One of the configs above, built or not, or a function from parameters to an optimizer.
+OptimSpec: TypeAlias = fdl.Buildable | Callable
+
+
+def configure(optim: OptimSpec, module: LightningModule) -> OptimizerLRScheduler:
+    built = _built(optim)
     if isinstance(built, _Optimizer):
         return built(module)
     if callable(built):
-        return built([p for p in module.parameters() if p.requires_grad])
+        return built(_trainable(module))
     raise ValueError(
         f"optim is a {type(optim).__name__}. Give a config from lit_jit.optim, or a partial of an optimizer."
     )
+
+
+def settings_of(optim: OptimSpec | None) -> Settings:
+    """What a resumed run must repeat. Of a plain function, nothing can be known."""
+    built = _built(optim)
+    return dict(vars(built)) if is_dataclass(built) else {}
+
+
+def _built(optim: OptimSpec | None) -> Callable | None:
+    return fdl.build(optim) if isinstance(optim, fdl.Buildable) else optim
+
+
+def _trainable(module: LightningModule) -> list[torch.nn.Parameter]:
+    return [weight for weight in module.parameters() if weight.requires_grad]

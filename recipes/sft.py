@@ -1,6 +1,6 @@
 """python -m recipes.sft"""
 
-from typing import Any
+import fiddle as fdl
 
 import lit_jit
 
@@ -12,11 +12,9 @@ def sft(
     val_data: str | None = None,
     prompt: str | None = None,
     completion: str | None = None,
-    **settings: Any,
-) -> Any:
+    **settings: object,
+) -> fdl.Config:
     """Fine-tune a language model on prompts and completions, instructions, chats or plain text."""
-    import fiddle as fdl
-
     datamodule = fdl.Config(lit_jit.SFTDataModule, data, val_source=val_data, prompt=prompt, completion=completion)
     return lit_jit.finetune_config(model, datamodule, **settings)
 

@@ -2,10 +2,16 @@
 
 import csv
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
+
+import fiddle as fdl
 
 import lit_jit
+
+if TYPE_CHECKING:
+    from lightning import LightningModule
 
 TOLERANCE = 1e-3
 
@@ -16,17 +22,16 @@ def smoke(
     devices: int = 1,
     jit: Literal["all", "torch", "thunder", "onnxruntime", "off"] = "all",
     out: str | None = None,
-) -> Any:
+) -> fdl.Config:
     """Train a tiny model eagerly and with each installed backend, with no network.
 
     Exits with status 1 if a backend compiled nothing, fell back, or left eager's losses.
     """
-    from importlib.util import find_spec
-
-    import fiddle as fdl
-
-    installed = ["torch", "thunder"] + ["onnxruntime"] * all(map(find_spec, ("onnxruntime", "onnxscript")))
-    return fdl.Config(compare, {"all": installed, "off": []}.get(jit, [jit]), max_steps, devices, out)
+    installed = ["torch", "thunder"]
+    if find_spec("onnxruntime") and find_spec("onnxscript"):
+        installed.append("onnxruntime")
+    backends = {"all": installed, "off": []}.get(jit, [jit])
+    return fdl.Config(compare, backends, max_steps, devices, out)
 
 
 def compare(backends: list[str], max_steps: int, devices: int, out: str | None) -> None:
@@ -44,7 +49,7 @@ def compare(backends: list[str], max_steps: int, devices: int, out: str | None) 
         raise SystemExit("\n".join(problems))
 
 
-def train(backend: str, max_steps: int, devices: int, out: Path) -> tuple[list[float], Any, bool]:
+def train(backend: str, max_steps: int, devices: int, out: Path) -> tuple[list[float], "lit_jit.JitReport", bool]:
     """The loss of each step (on rank zero), the report, and whether this is rank zero."""
     import lightning as L
 
@@ -52,8 +57,10 @@ def train(backend: str, max_steps: int, devices: int, out: Path) -> tuple[list[f
     sentences = [f"{a} plus {b} makes {a + b}." for a in range(8) for b in range(8)]
     data = lit_jit.HFDatasetDataModule.from_dict({"text": sentences}, "train", pad_seq_len_divisible=32)
     data.map(encode, remove_columns=["text"])
-    config: dict[str, Any] = {"use_torch": False} if backend == "off" else {f"use_{backend}": True}
-    transform = lit_jit.JitTransform(lit_jit.JitConfig(**config))
+    config = lit_jit.JitConfig(
+        use_torch=backend == "torch", use_thunder=backend == "thunder", use_onnxruntime=backend == "onnxruntime"
+    )
+    transform = lit_jit.JitTransform(config)
     trainer = L.Trainer(
         accelerator="cpu" if backend == "onnxruntime" else "auto",
         devices=devices,
@@ -69,11 +76,8 @@ def train(backend: str, max_steps: int, devices: int, out: Path) -> tuple[list[f
     if not trainer.is_global_zero:
         return [], transform.report, False
     with (folder / "metrics.csv").open() as file:
-        return (
-            [float(row["train_loss"]) for row in csv.DictReader(file) if row.get("train_loss")],
-            transform.report,
-            True,
-        )
+        losses = [float(row["train_loss"]) for row in csv.DictReader(file) if row.get("train_loss")]
+    return losses, transform.report, True
 
 
 def encode(row: dict[str, str]) -> dict[str, list[int]]:
@@ -81,7 +85,7 @@ def encode(row: dict[str, str]) -> dict[str, list[int]]:
     return {"input_ids": ids[:-1], "labels": ids[1:]}
 
 
-def tiny_model() -> Any:
+def tiny_model() -> "LightningModule":
     import lightning as L
     from torch import Tensor, nn
 

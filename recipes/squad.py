@@ -1,6 +1,6 @@
 """python -m recipes.squad"""
 
-from typing import Any
+import fiddle as fdl
 
 import lit_jit
 
@@ -10,11 +10,9 @@ def squad(
     model: str = "HuggingFaceTB/SmolLM2-135M",
     data: str = "rajpurkar/squad",
     val_data: str | None = None,
-    **settings: Any,
-) -> Any:
+    **settings: object,
+) -> fdl.Config:
     """Fine-tune a language model to answer SQuAD questions, and score it before and after."""
-    import fiddle as fdl
-
     datamodule = fdl.Config(lit_jit.SquadDataModule, data, val_source=val_data)
     return lit_jit.finetune_config(model, datamodule, **settings)
 

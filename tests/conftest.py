@@ -22,6 +22,13 @@ def _leave_this_process_as_it_is(monkeypatch):
     monkeypatch.setattr("lit_jit.jit.tuning.aid.keep_freed_memory", lambda: None)
 
 
+@pytest.fixture(autouse=True)
+def _no_plots(request, monkeypatch):
+    """A plot takes longer than a tiny run. Tests that look at one are marked `plots`."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("lit_jit.train.recorder.plot_curves", lambda folder: None)
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     from tests.helpers import tiny_tokenizer

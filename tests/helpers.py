@@ -6,10 +6,16 @@ import sys
 from pathlib import Path
 
 import lightning as L
+import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+
+
+def full(*values, **options):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.full, **options)
 
 
 def trainer(**options):

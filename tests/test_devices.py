@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 import lit_jit
 from lit_jit import CausalLM, JitConfig, JitTransform, SquadDataModule
-from lit_jit.lm.attention import Tree
+from lit_jit.lm.attention.tree import Tree
 from lit_jit.lm.forward import packed_logits
 from lit_jit.train.hardware import choose_precision
 from tests.helpers import own_loss, pairs, questions, tiny_model, trainer

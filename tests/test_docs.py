@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import re
 import shlex
 import subprocess
@@ -25,7 +26,7 @@ def test_examples(page, saved):
     names = {"model": Task(stack()), "loader": loader([VECTORS])}  # the README's reader has their own
     for block in blocks(page, "python"):
         exec(block.replace("HuggingFaceTB/SmolLM2-135M", str(saved / "model")), names)
-    assert "lit_jit" in names or "JitTransform" in names
+    assert {"lit_jit", "JitTransform", "Layout"} & names.keys()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash")], ids=lambda page: page.name)
@@ -34,9 +35,9 @@ def test_commands(page, saved, tmp_path):
     for line in "".join(blocks(page, "bash")).splitlines():
         words = shlex.split(line, comments=True)
         if words[0] == "make":  # expanded only: run, they would install packages or start this test again
-            plan = subprocess.run(
-                ["make", "-n", "--no-print-directory", *words[1:]], cwd=ROOT, capture_output=True, text=True, check=True
-            ).stdout
+            command = ["make", "-n", "--no-print-directory", *words[1:]]
+            env = {"PATH": os.environ["PATH"]}  # without the ARGS of the make that started this test
+            plan = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True).stdout
             words = shlex.split(plan.splitlines()[-1])
         if "-m" not in words:
             assert words[:2] == ["pip", "install"]

@@ -13,7 +13,10 @@ MAY_IMPORT = {
     "optim": set(),
     "lm": {"data", "optim"},
     "train": {"lm", "data", "jit", "optim"},
+    "cli": {"train", "lm", "data", "optim"},
 }
+SHARED = {"atomic", "errors", "formats", "lightning_internals", "protocols", "swap"}
+MAY_IMPORT |= dict.fromkeys(sorted(SHARED), set())
 
 
 def imported(path):
@@ -28,7 +31,55 @@ def imported(path):
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_go_one_way(part):
     files = [*ROOT.glob(f"lit_jit/{part}/**/*.py"), *ROOT.glob(f"lit_jit/{part}.py")]
-    assert files and {name for path in files for name in imported(path)} <= MAY_IMPORT[part] | {part, "errors"}
+    assert files and {name for path in files for name in imported(path)} <= MAY_IMPORT[part] | {part} | SHARED
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__") and name != "_"
+
+
+def is_on_self(node):
+    return isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("self", "cls")
+
+
+def private_reads(sources):
+    """Each private name that one folder defines and another reads, by attribute, import or string."""
+    nodes = {
+        folder: [node for text in texts for node in ast.walk(ast.parse(text))] for folder, texts in sources.items()
+    }
+    defined = {}
+    for folder, found in nodes.items():
+        names = {node.name for node in found if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        stored = [node for node in found if isinstance(getattr(node, "ctx", None), ast.Store)]
+        names |= {node.id for node in stored if isinstance(node, ast.Name)}
+        names |= {node.attr for node in stored if is_on_self(node)}
+        defined[folder] = set(filter(is_private, names))
+    reads = set()
+    for folder, found in nodes.items():
+        foreign = set().union(*(names for other, names in defined.items() if other != folder))
+        for node in found:
+            if isinstance(node, ast.Attribute):
+                names = {node.attr} - (defined[folder] if is_on_self(node) else set())
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("lit_jit"):
+                names = {alias.name for alias in node.names}
+            else:
+                names = {node.value} - defined[folder] if isinstance(node, ast.Constant) else set()
+            reads |= {(folder, name) for name in names & foreign}
+    return reads
+
+
+def test_no_folder_reads_a_private_name_of_another():
+    sources = {"recipes": [path.read_text() for path in ROOT.glob("recipes/*.py")]}
+    for path in ROOT.glob("lit_jit/**/*.py"):
+        sources.setdefault(path.relative_to(ROOT).parts[1], []).append(path.read_text())
+    assert private_reads(sources) == set()
+
+
+@pytest.mark.parametrize(
+    "line", ["data._rows", "getattr(data, '_rows')", "from lit_jit.data import _rows", "self._rows"]
+)
+def test_a_private_read_is_found(line):
+    assert private_reads({"data": ["self._rows = 1"], "lm": [line]}) == {("lm", "_rows")}
 
 
 def test_recipes_use_public_names_only():

@@ -4,13 +4,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from lit_jit import run_recipe
 from recipes import smoke
 from recipes.sft import sft
 from recipes.squad import squad
-from tests.helpers import ROOT, assert_same_state, succeeds
-from tests.train.jobs import free_port, weights
+from tests.helpers import ROOT, assert_same_state, full, succeeds
+from tests.train.jobs import finish, forked, free_port, weights
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def summary(folder):
 SGD = ["--max-steps", "3", "optimizer=sgd", "lr=0.1", "global_batch_size=4"]
 
 
-@pytest.mark.parametrize("backend", ["torch", "thunder", "onnxruntime"])
+@pytest.mark.parametrize("backend", [full("torch"), "thunder", full("onnxruntime")])
 def test_every_backend_trains_to_eagers_weights(backend, tiny, capsys):
     eager, compiled = (run_recipe(squad, [*tiny, *SGD, "--jit", jit, "val_fraction=0"]) for jit in ("off", backend))
     assert_same_state(weights(compiled), weights(eager))
@@ -44,6 +45,25 @@ def test_every_backend_trains_to_eagers_weights(backend, tiny, capsys):
     assert f"coverage {report['coverage']:.0%}.\nRun folder: {compiled}" in capsys.readouterr().out
 
 
+def with_process_settings(arguments):
+    run_recipe(squad, arguments)
+    assert torch._functorch.config.activation_memory_budget < 1
+
+
+def test_inductor_under_the_recipes_process_settings(tiny, tmp_path):
+    """In a process of its own, since they cannot be undone. Every other test switches them off."""
+    arguments, folder = [*tiny, *SGD, "val_fraction=0"], tmp_path / "compiled"
+    finish([forked(with_process_settings, [*arguments, "--out", str(folder)])])
+    assert_same_state(weights(folder), weights(run_recipe(squad, [*arguments, "--jit", "off"])))
+    report = summary(folder)["jit"]
+    assert (
+        report["modules"][0]["backend"] == "inductor"
+        and report["compiled_steps"] == report["steps"] > 0
+        and not report["fallbacks"]
+    )
+
+
+@pytest.mark.full
 def test_devices_and_nodes_give_one_folder_and_the_same_weights(tiny, tmp_path):
     arguments = [*tiny, *SGD, "--jit", "off"]
     alone = run_recipe(squad, arguments)

@@ -1,1 +1,1 @@
-"""source -> examples -> tokens -> rows -> batches, and the datamodules around them."""
+"""sources/ -> layouts/ -> tokens -> packing/ -> batch, and the datamodules around them."""

@@ -2,18 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, runtime_checkable
+
+from lit_jit.data.vocabulary import Tokenizer
 
 
-@dataclass
+def _always_exact(longest: int) -> str | None:
+    return None
+
+
+@dataclass(frozen=True)
 class ModelNeeds:
-    tokenizer: Any = None
+    tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
     max_length: int | None = None
     thresholds: tuple[int, ...] = ()  # lengths above which the model changes how it treats every position
-    why_not_packed: Callable[[int], str | None] = lambda longest: None
+    why_not_packed: Callable[[int], str | None] = _always_exact  # takes the length of the longest example
 
 
-def rows_per_device(on_cpu: bool, packing: str) -> int:
-    """The default `micro_batch_size`: about 1,000 tokens keep a CPU's matmuls efficient, and a GPU wants more."""
-    return (1 if on_cpu else 4) * (4 if packing == "padded" else 1)
+@runtime_checkable
+class HasNeeds(Protocol):
+    """A LightningModule that `SFTDataModule` consults in its `setup`."""
+
+    def data_needs(self) -> ModelNeeds: ...

@@ -13,10 +13,11 @@ class Notices:
         self.seen[text] = (count + 1, first)
 
     def messages(self) -> list[str]:
-        return [
-            f"{text} ({count} example{'s' * (count > 1)}, first at {where})" if where else text
-            for text, (count, where) in self.seen.items()
-        ]
+        messages = []
+        for text, (count, where) in self.seen.items():
+            examples = "1 example" if count == 1 else f"{count} examples"
+            messages.append(f"{text} ({examples}, first at {where})" if where else text)
+        return messages
 
 
 def warn_all(messages: list[str]) -> None:

@@ -1,111 +1,135 @@
 """One global order of batches, sliced by rank and resumable mid-epoch. Both datamodules stand on it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.loops.loop import _Loop
 from torch.utils.data import DataLoader, DistributedSampler
 from typing_extensions import override
 
+from lit_jit import formats
 from lit_jit.data.errors import DataError
+from lit_jit.lightning_internals import data_position
 
-Plan = Callable[[int], Sequence[Any]]  # epoch -> this rank's batches
+Key = TypeVar("Key", contravariant=True)  # says which examples make up one batch
+Item = TypeVar("Item", covariant=True)
+Collated = TypeVar("Collated")
 
 
-def settle_resumed_loop(trainer: Any) -> None:
-    """Call when training starts. Under `max_steps`, Lightning misreads a checkpoint from an epoch's end hooks: it
-    enters a finished epoch again, and counts one that was cut short as finished."""
-    loop = trainer.fit_loop
-    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
-    if not loop.is_resuming or not loop.restarting or not 0 < epochs.current.started == epochs.current.processed:
-        return
-    finished = batches.is_last_batch or batches.current.processed >= trainer.num_training_batches
-    for count in (epochs.total, epochs.current):
-        count.processed = count.completed = count.processed - (not finished)
-    _Loop.restarting.fset(loop, not finished)  # type: ignore[attr-defined]
-    loop.update_restart_stage()
+class _Fetches(Protocol[Key, Item]):
+    def __getitem__(self, key: Key, /) -> Item: ...
+
+
+@dataclass
+class _ResumePoint:
+    """Shared with the sampler, which takes the position when the first resumed epoch begins."""
+
+    position: tuple[int, int] | None = None  # the epoch, and its batches that are done
 
 
 class OrderedDataModule(LightningDataModule):
     def __init__(self) -> None:
         super().__init__()
-        self._resume_at: tuple[int, int] | None = None  # (epoch, batches done)
+        self._resume_point = _ResumePoint()
 
     @property
-    def _place(self) -> tuple[int, int]:
-        """This rank, and the number of ranks."""
-        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+    def _trainer_rank(self) -> int:
+        return self.trainer.global_rank if self.trainer else 0
+
+    @property
+    def _trainer_ranks(self) -> int:
+        return self.trainer.world_size if self.trainer else 1
+
+    @property
+    def _trainer_device_type(self) -> str:
+        return self.trainer.strategy.root_device.type if self.trainer else "cpu"
 
     @override
     def setup(self, stage: str | None = None) -> None:
         if stage == "fit" and self.trainer is not None:
-            self._resume_at = None  # of an earlier run
+            self._resume_point.position = None  # of an earlier run
 
     @override
-    def state_dict(self) -> dict[str, Any]:
-        epoch, done = 0, 0
-        if self.trainer is not None:
-            # The Trainer's counts, not the loader's, which runs ahead when it prefetches.
-            loop: Any = self.trainer.fit_loop
-            epoch = max(loop.epoch_progress.current.started - 1, 0)
-            done = loop.epoch_loop.batch_progress.current.processed
-            if done and done >= self.trainer.num_training_batches:
-                epoch, done = epoch + 1, 0
-        return {"format_version": 1, "epoch": epoch, "batches_done": done}
+    def state_dict(self) -> dict:
+        # The Trainer's counts, not the loader's, which runs ahead when it prefetches.
+        epoch, done = data_position(self.trainer) if self.trainer else (0, 0)
+        return formats.DATA_STATE.stamped({"epoch": epoch, "batches_done": done})
 
     @override
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict) -> None:
+        formats.DATA_STATE.upgrade(state_dict, "The datamodule's state in this checkpoint", DataError)
         if self.trainer is None or self.trainer.state.fn == "fit":
-            self._resume_at = (state_dict["epoch"], state_dict["batches_done"])
+            self._resume_point.position = (state_dict["epoch"], state_dict["batches_done"])
 
     def _loader(
-        self, dataset: Any, plan: Plan, training: bool, collate: Callable[..., Any], **options: Any
+        self,
+        dataset: _Fetches[Key, Item],
+        keys_of_epoch: Callable[[int], Sequence[Key]],
+        collate: Callable[[Item], Collated],
+        *,
+        training: bool,
+        pin_memory: bool = True,
+        num_workers: int = 0,
+        persistent_workers: bool = False,
     ) -> DataLoader:
         if getattr(self.trainer, "overfit_batches", 0):  # Lightning then insists on its own sampler
-            return DataLoader(plan(0), batch_size=None, collate_fn=partial(_fetch, dataset, collate))  # type: ignore[arg-type]
-        # Its own generator keeps the loader from drawing on the random state that dropout uses.
-        sampler = _Order(plan, self if training else None)
-        return _Loader(
-            dataset, batch_size=None, sampler=sampler, collate_fn=collate, generator=torch.Generator(), **options
+            fetch = partial(_fetch, dataset, collate)
+            return DataLoader(keys_of_epoch(0), batch_size=None, collate_fn=fetch)  # type: ignore[arg-type]
+        return _ResumableLoader(
+            dataset,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=_EpochOrder(keys_of_epoch, self._resume_point if training else _ResumePoint()),
+            collate_fn=collate,  # type: ignore[arg-type]
+            generator=torch.Generator(),  # or the loader would draw on the random state that dropout uses
+            pin_memory=pin_memory and self._trainer_device_type == "cuda",
+            num_workers=num_workers,
+            persistent_workers=persistent_workers and num_workers > 0,
         )
 
 
-def refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
-    if changed := [f"{key} was {old!r} and is {now.get(key)!r}" for key, old in saved.items() if now.get(key) != old]:
+def refuse_changes(saved: formats.Settings, now: formats.Settings) -> None:
+    changed = [f"{key} was {old!r} and is {now.get(key)!r}" for key, old in saved.items() if now.get(key) != old]
+    if changed:
         raise DataError(f"This checkpoint cannot be resumed: {'; '.join(changed)}. Restore that, or start a new run.")
 
 
-def _fetch(dataset: Any, collate: Callable[..., Any], item: Any) -> Any:
-    return collate(dataset[item])
+def _fetch(dataset: _Fetches[Key, Item], collate: Callable[[Item], Collated], key: Key) -> Collated:
+    return collate(dataset[key])
 
 
-class _Order(DistributedSampler):
+class _EpochOrder(DistributedSampler, Generic[Item]):
     """A DistributedSampler by class only: Lightning would shard any other sampler a second time."""
 
-    def __init__(self, plan: Plan, owner: OrderedDataModule | None) -> None:
-        self.plan, self.owner, self.epoch, self.shuffle, self.drop_last = plan, owner, 0, False, False
-        self.count = len(plan(0))
+    def __init__(self, keys_of_epoch: Callable[[int], Sequence[Item]], resume: _ResumePoint) -> None:
+        self._keys_of_epoch = keys_of_epoch
+        self._resume_point = resume
+        self._count = len(keys_of_epoch(0))
+        self.epoch = 0
+        self.shuffle = False
+        self.drop_last = False
 
     def __len__(self) -> int:
-        return self.count
+        return self._count
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         # A generator, so the position is read at the first batch: Lightning may call iter() before it restores.
-        epoch, done = self.epoch, 0
-        if self.owner is not None and self.owner._resume_at:
-            (epoch, done), self.owner._resume_at = self.owner._resume_at, None
-        yield from self.plan(epoch)[done:]
+        epoch, done = self._resume_point.position or (self.epoch, 0)
+        self._resume_point.position = None
+        yield from self._keys_of_epoch(epoch)[done:]
 
 
-class _Loader(DataLoader):
-    """Has the two methods by which Lightning knows a resumable loader. The position is the datamodule's to keep,
-    because Lightning loses a loader's own state once a scheduler has asked for the number of steps."""
+class _ResumableLoader(DataLoader):
+    """Has the two methods by which Lightning knows a resumable loader.
 
-    def state_dict(self) -> dict[str, Any]:
+    The position is the datamodule's to keep, because Lightning loses a loader's own state once a scheduler has asked
+    for the number of steps.
+    """
+
+    def state_dict(self) -> dict:
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict) -> None:
         pass

@@ -4,7 +4,10 @@ import hashlib
 import json
 import os
 import re
-from typing import Any
+from collections.abc import Iterable
+from typing import Protocol, TypeAlias
+
+from transformers import PreTrainedTokenizerBase
 
 from lit_jit.data.errors import DataError
 from lit_jit.data.notices import Notices
@@ -13,7 +16,19 @@ from lit_jit.data.notices import Notices
 _GUARD = "\ufdd0\ufde7\ufdd3"
 
 
-def load_tokenizer(name: Any, trust_remote_code: bool = False) -> Any:
+class PlainTokenizer(Protocol):
+    """NeMo's kind. To generate text, it also needs `ids_to_text`."""
+
+    eos_id: int
+
+    def text_to_ids(self, text: str) -> Iterable[int]: ...
+
+
+Tokenizer: TypeAlias = PreTrainedTokenizerBase | PlainTokenizer
+TokenizerOrName: TypeAlias = str | Tokenizer | os.PathLike
+
+
+def load_tokenizer(name: str | os.PathLike, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
     try:
@@ -34,31 +49,35 @@ def plain(text: str) -> str:
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer = (
-            load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
-        )
-        self.native = not _has(tokenizer, "text_to_ids")
-        if self.native and not _has(tokenizer, "convert_tokens_to_ids"):
+    def __init__(self, tokenizer: TokenizerOrName) -> None:
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(tokenizer)
+        self.tokenizer: PreTrainedTokenizerBase = tokenizer  # or a plain one, whose methods `_is_plain` guards
+        self._is_plain = self._has("text_to_ids")
+        if not self._is_plain and not self._has("convert_tokens_to_ids"):
             raise DataError(
                 f"The tokenizer is a {type(tokenizer).__name__}. "
                 "Give a transformers tokenizer, or an object with text_to_ids and eos_id."
             )
-        self.eos: Any = getattr(tokenizer, "eos_token_id" if self.native else "eos_id", None)
-        if self.eos is None:
+        eos = getattr(tokenizer, "eos_id" if self._is_plain else "eos_token_id", None)
+        if eos is None:
             raise DataError("The tokenizer has no end-of-text token, so answers could not end. Set its eos_token.")
-        self.bos, self.specials = None, {}
-        if self.native:
-            added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-            self.specials = {
-                text: tokenizer.convert_tokens_to_ids(text) for text in [*tokenizer.all_special_tokens, *added]
-            }
-            if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] != self.encode("a")[:1]:
-                self.bos = tokenizer.bos_token_id
+        self.eos: int = eos
+        self.specials = {} if self._is_plain else self._special_tokens()
+        self.bos = None if self._is_plain else self._added_bos()
         spellings = sorted((text for text in self.specials if len(text) > 1), key=len, reverse=True)
-        self.special_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        any_spelling = "|".join(map(re.escape, spellings)) or "(?!)"
+        self.special_pattern = re.compile(f"({any_spelling})")
+
+    @property
+    def has_chat_template(self) -> bool:
+        return not self._is_plain and bool(self.tokenizer.chat_template)
+
+    def render_chat(self, messages: list[dict[str, str]]) -> str:
+        return self.tokenizer.apply_chat_template(messages, tokenize=False)
 
     def escape(self, text: str, where: str, notices: Notices) -> str:
+        """Keeps each special token's spelling in `text` from becoming that token."""
         escaped, count = self.special_pattern.subn(lambda match: match[0][0] + _GUARD + match[0][1:], text)
         if count:
             notices.add(
@@ -73,10 +92,10 @@ class Vocabulary:
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         """Ids with no BOS or EOS added."""
-        if not self.native:
+        if self._is_plain:
             return [[int(token) for token in self.tokenizer.text_to_ids(text)] for text in texts]
-        encoded = self._native(texts, split_special_tokens=False)
-        return [self._guarded(text) if _GUARD in text else ids for text, ids in zip(texts, encoded, strict=True)]
+        encoded = self._tokenize(texts, split_special_tokens=False)
+        return [self._encode_escaped(text) if _GUARD in text else ids for text, ids in zip(texts, encoded, strict=True)]
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Exactly one BOS, for a tokenizer that uses one, however many a template wrote."""
@@ -86,37 +105,49 @@ class Vocabulary:
         return [self.bos, *ids[start:]]
 
     def can_decode(self) -> bool:
-        return self.native or _has(self.tokenizer, "ids_to_text")
+        return not self._is_plain or self._has("ids_to_text")
 
     def decode(self, ids: list[int]) -> str:
-        if self.native:
-            return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         if not self.can_decode():
             raise DataError("Generating text needs a tokenizer that can decode. Give it an ids_to_text method.")
-        return self.tokenizer.ids_to_text(ids)
+        if self._is_plain:
+            return self.tokenizer.ids_to_text(ids)
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def digest(self) -> str | None:
-        """Identifies what the tokenizer does; None where that cannot be known, and so nothing may be cached."""
-        backend = getattr(self.tokenizer, "backend_tokenizer", None) if self.native else None
+        """Identifies what the tokenizer does. None where that cannot be known, and so nothing may be cached."""
+        backend = None if self._is_plain else getattr(self.tokenizer, "backend_tokenizer", None)
         if backend is None or not type(self.tokenizer).__module__.startswith("transformers."):
             return None
-        state = {
-            key: value for key, value in json.loads(backend.to_str()).items() if key not in ("padding", "truncation")
-        }
-        return hashlib.sha256(
-            repr((state, self.tokenizer.chat_template, self.bos, self.eos, self.specials)).encode()
-        ).hexdigest()
+        state = json.loads(backend.to_str())
+        for setting in ("padding", "truncation"):  # any call of the tokenizer may change these
+            state.pop(setting, None)
+        identity = (state, self.tokenizer.chat_template, self.bos, self.eos, self.specials)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
 
-    def _native(self, texts: list[str], split_special_tokens: bool) -> list[list[int]]:
+    def _has(self, method: str) -> bool:
+        return callable(getattr(self.tokenizer, method, None))
+
+    def _special_tokens(self) -> dict[str, int]:
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        spellings = [*self.tokenizer.all_special_tokens, *added]
+        return {text: self.tokenizer.convert_tokens_to_ids(text) for text in spellings}
+
+    def _added_bos(self) -> int | None:
+        """Many tokenizers name a BOS that they never add."""
+        bos = self.tokenizer.bos_token_id
+        with_specials = self.tokenizer("a")["input_ids"]
+        return bos if with_specials[:1] == [bos] and self.encode("a")[:1] != [bos] else None
+
+    def _tokenize(self, texts: list[str], split_special_tokens: bool) -> list[list[int]]:
+        if not texts:
+            return []
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self.tokenizer(texts, split_special_tokens=split_special_tokens, **options)["input_ids"] if texts else []
+        return self.tokenizer(texts, split_special_tokens=split_special_tokens, **options)["input_ids"]
 
-    def _guarded(self, text: str) -> list[int]:
+    def _encode_escaped(self, text: str) -> list[int]:
         ids: list[int] = []
         for index, part in enumerate(self.special_pattern.split(text)):
-            ids += [self.specials[part]] if index % 2 else self._native([plain(part)], split_special_tokens=True)[0]
+            is_special = index % 2 == 1
+            ids += [self.specials[part]] if is_special else self._tokenize([plain(part)], split_special_tokens=True)[0]
         return ids
-
-
-def _has(tokenizer: Any, name: str) -> bool:
-    return callable(getattr(tokenizer, name, None))

@@ -18,6 +18,8 @@ from pathlib import Path
 
 import torch
 
+from lit_jit.atomic import atomic_path
+
 _VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -57,19 +59,16 @@ class CodeCache:
         self._published.update(new)
         # Ranks that compiled the same code choose the same name, so it is stored once.
         target = self._shared / f"{hashlib.sha256(str(new).encode()).hexdigest()[:24]}.zip"
-        partial = target.with_suffix(f".{self._private.name}")
         try:
-            self._shared.mkdir(parents=True, exist_ok=True)
-            with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            with (
+                atomic_path(target, has_other_writers=True) as partial,
+                zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+            ):
                 for name in new:
                     archive.write(self._private / name, name)
-            partial.replace(target)
         except OSError as error:
-            with suppress(OSError):
-                partial.unlink()
-            warnings.warn(
-                f"JitTransform: cache_dir cannot be written, so the next run compiles again: {error}", stacklevel=2
-            )
+            problem = f"cache_dir cannot be written, so the next run compiles again: {error.__cause__}"
+            warnings.warn(f"JitTransform: {problem}", stacklevel=2)
 
     def _files(self) -> set[str]:
         paths = (path.relative_to(self._private) for path in self._private.rglob("*") if path.is_file())

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
+from lit_jit.formats import WIDENING_KEY
 from lit_jit.jit.backends import check_backend
 from lit_jit.jit.backends.inductor import check_accumulation
 from lit_jit.jit.compilation import Compilation
@@ -22,8 +23,7 @@ from lit_jit.jit.tracker import Tracker
 from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.tuner import Tuner
 from lit_jit.jit.widen import Widening
-
-_WIDENING_KEY = "lit_jit_widening"
+from lit_jit.lightning_internals import callbacks_of
 
 
 class JitTransform(namespaces.Callback):
@@ -70,9 +70,8 @@ class JitTransform(namespaces.Callback):
         named = Plan.named(self._tune) if isinstance(self._tune, str) else None
         return Tuner(configs, self.report, rank, named)
 
-    @property
-    def _runs_custom_ops(self) -> bool:
-        """Read by models that have both a custom operator and a portable form of it."""
+    def runs_custom_ops(self) -> bool:
+        """See `lit_jit.protocols.Compiler`."""
         return self._engine.runs_custom_ops
 
     def __getstate__(self) -> dict[str, object]:
@@ -94,7 +93,7 @@ class JitTransform(namespaces.Callback):
         if self._replaced:
             return
         if self._engine.widening is not None:
-            checkpoint[_WIDENING_KEY] = dataclasses.asdict(self._engine.widening)
+            checkpoint[WIDENING_KEY] = dataclasses.asdict(self._engine.widening)
         if isinstance(self._engine, Tuner):
             self._engine.save(checkpoint)
 
@@ -103,8 +102,8 @@ class JitTransform(namespaces.Callback):
         self._adopt(trainer, pl_module)
         if isinstance(self._engine, Tuner):
             self._engine.load(checkpoint, trainer)
-        if _WIDENING_KEY in checkpoint:
-            self._engine.widen_as(Widening(**checkpoint[_WIDENING_KEY]))
+        if WIDENING_KEY in checkpoint:
+            self._engine.widen_as(Widening(**checkpoint[WIDENING_KEY]))
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -121,7 +120,7 @@ class JitTransform(namespaces.Callback):
 
     def _on_stage_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._adopt(trainer, pl_module)
-        transforms = [callback for callback in trainer.callbacks if isinstance(callback, JitTransform)]  # type: ignore[attr-defined]
+        transforms = [callback for callback in callbacks_of(trainer) if isinstance(callback, JitTransform)]
         self._replaced = bool(transforms) and transforms[-1] is not self
         if self._replaced:
             self.report.notes = ["Replaced by a later JitTransform in the same Trainer."]
@@ -150,8 +149,9 @@ class JitTransform(namespaces.Callback):
         if (table := str(self.report)) != self._shown:
             self._shown = table
             rank_zero_info(f"\n{table}")  # a progress bar may hold the line
+        metrics = {f"jit/{name}": float(value) for name, value in totals(self.report).items()}
         for logger in trainer.loggers if self._logs else ():
-            logger.log_metrics({f"jit/{k}": float(v) for k, v in totals(self.report).items()}, trainer.global_step)
+            logger.log_metrics(metrics, trainer.global_step)
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = _on_stage_start
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_batch_start

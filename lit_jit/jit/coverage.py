@@ -70,7 +70,7 @@ class Meter:
 
     def add_loss(self, loss: Tensor) -> None:
         nodes = ancestors([getattr(loss, "grad_fn", None)])
-        self._behind_losses = (self._behind_losses or set()) | {node._sequence_nr() for node in nodes}
+        self._behind_losses = (self._behind_losses or set()) | {node._sequence_nr() for node in nodes}  # noqa: SLF001
 
     def saw_nothing(self) -> bool:
         return not self._records
@@ -96,12 +96,12 @@ class Meter:
     def _add(self, flops: Flops, compiled: bool, call: Call | None = None) -> None:
         if dynamo.in_backward():  # an activation checkpoint's repeat too
             return
-        node: int | None = call.node if call and call.outputs else torch.autograd._get_sequence_nr() - 1
-        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        node: int | None = call.node if call and call.outputs else torch.autograd._get_sequence_nr() - 1  # noqa: SLF001
+        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():  # noqa: SLF001
             # Inside a custom autograd function, such as a reentrant checkpoint, which has a backward of its own.
             flops = Flops(flops.forward, 2 * flops.forward)
             node = None if compiled else node  # compiling has used up numbers since that function's
-        chain = self._chain(sys._getframe())
+        chain = self._chain(sys._getframe())  # noqa: SLF001
         compiled = compiled or not self._theirs.isdisjoint(chain)
         self._records.append(_Record(flops, chain, node, compiled, call))
 
@@ -109,7 +109,7 @@ class Meter:
         """Read from the stack, because hooks on all modules would make Dynamo compile again."""
         chain = []
         while frame is not None:
-            if frame.f_code is nn.Module._wrapped_call_impl.__code__:
+            if frame.f_code is nn.Module._wrapped_call_impl.__code__:  # noqa: SLF001
                 module = frame.f_locals["self"]
                 if module in self._known and module is not self._root:
                     chain.append(module)
@@ -129,7 +129,8 @@ class Meter:
         work = []
         for name, parameter in sizes.items():
             steps = name.split(".")[:-1]
-            chain = tuple(self._root.get_submodule(".".join(steps[: i + 1])) for i in range(len(steps)))
+            paths = [".".join(steps[:depth]) for depth in range(1, len(steps) + 1)]
+            chain = tuple(map(self._root.get_submodule, paths))
             if id(parameter) not in self._compiled_inputs and self._theirs.isdisjoint(chain):
                 work.append(Work(chain, parameter.numel() / total))
         return work

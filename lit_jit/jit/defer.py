@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_jit.jit.history import UNTRACED
 from lit_jit.jit.step_code import StepCode
-from lit_jit.jit.swap import replaced
+from lit_jit.swap import replaced
 
 _READ_WHAT_WAS_LOGGED = {"callback_metrics", "logged_metrics", "progress_bar_metrics"}
 

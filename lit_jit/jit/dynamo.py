@@ -3,6 +3,8 @@
 tests/jit has a test for each behaviour read here, so a torch release that moves one fails there.
 """
 
+# ruff: noqa: SLF001
+
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 

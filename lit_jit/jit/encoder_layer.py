@@ -20,7 +20,7 @@ def _like_copy(tensor: Tensor) -> Tensor:
 
 
 def mend_encoder_layers(graph: GraphModule) -> None:
-    nodes = graph.graph.find_nodes(op="call_function", target=torch._transformer_encoder_layer_fwd)
+    nodes = graph.graph.find_nodes(op="call_function", target=torch._transformer_encoder_layer_fwd)  # noqa: SLF001
     for node in nodes:
         source = node.all_input_nodes[0]
         with graph.graph.inserting_before(node):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
-_KEYS = torch._C.DispatchKey
+_KEYS = torch._C.DispatchKey  # noqa: SLF001
 _COMPOSITE = _KEYS.CompositeImplicitAutograd
 
 
@@ -25,7 +25,8 @@ class Flops(NamedTuple):
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *_: object) -> int:
-    return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    scores = math.prod(query.shape[:-1]) * key.shape[-2]
+    return 2 * scores * (query.shape[-1] + value.shape[-1])
 
 
 def _layer(inputs: Tensor, *others: object) -> int:
@@ -45,11 +46,11 @@ def _rnn_layer(inputs: Tensor, input_weight: Tensor, hidden_weight: Tensor, *_: 
 
 # Those that torch's own counter takes for free.
 _FORMULAS: dict[object, Callable[..., int]] = {
-    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
-    aten._native_multi_head_attention: _attention_layer,
-    aten._transformer_encoder_layer_fwd: _attention_layer,
+    aten._scaled_dot_product_flash_attention_for_cpu: _attention,  # noqa: SLF001
+    aten._native_multi_head_attention: _attention_layer,  # noqa: SLF001
+    aten._transformer_encoder_layer_fwd: _attention_layer,  # noqa: SLF001
     aten.mkldnn_rnn_layer: _rnn_layer,
-    aten._cudnn_rnn: _layer,
+    aten._cudnn_rnn: _layer,  # noqa: SLF001
     aten.mv: lambda matrix, vector: 2 * matrix.numel(),
     aten.addmv: lambda bias, matrix, vector: 2 * matrix.numel(),
 }
@@ -103,12 +104,12 @@ class FlopWatcher(TorchDispatchMode):
             return output
         if torch.is_inference_mode_enabled() and _is_composite(func, args):
             with self:  # inference mode hands us `linear` whole, and not the matmul inside it
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return func._op_dk(_COMPOSITE, *args, **kwargs)  # noqa: SLF001
         return func(*args, **kwargs)
 
 
 def _allowed(key: torch._C.DispatchKey) -> AbstractContextManager:
-    return torch._C._SetExcludeDispatchKeyGuard(key, False)
+    return torch._C._SetExcludeDispatchKeyGuard(key, False)  # noqa: SLF001
 
 
 def _is_composite(func: OpOverload, args: tuple) -> bool:

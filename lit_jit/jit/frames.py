@@ -86,9 +86,9 @@ class FrameCompiler:
         self._declined: dict[tuple[types.CodeType, bool], ConvertFrameReturn] = {}
         self._sizes_seen: defaultdict[pgo.CodeId, pgo.CodeState] = defaultdict(pgo.CodeState)
 
-        known = inspect.signature(torch._dynamo.eval_frame._optimize).parameters
+        known = inspect.signature(torch._dynamo.eval_frame._optimize).parameters  # noqa: SLF001
         given = {"isolate_recompiles": True, **options, "nopython": options.get("fullgraph", False)}
-        context = torch._dynamo.optimize(backend, **{name: value for name, value in given.items() if name in known})
+        context = torch._dynamo.optimize(backend, **{name: value for name, value in given.items() if name in known})  # noqa: SLF001
         if hasattr(context, "callback"):  # it has none where the user has disabled Dynamo
             # Dynamo follows this name to tell backends apart.
             self._torchdynamo_orig_backend = cast("Callable[..., ConvertFrameReturn]", context.callback)
@@ -135,7 +135,7 @@ class FrameCompiler:
         rules = self.rules
         settings = _SETTINGS | (_STEP_SETTINGS if rules.is_step else {})
         stack = ExitStack()
-        stack.enter_context(torch._dynamo.config.patch(settings))
+        stack.enter_context(torch._dynamo.config.patch(settings))  # noqa: SLF001
         stack.enter_context(rules.cache())
         if not torch.compiler.config.job_id:  # with one, the user keeps these sizes between runs
             stack.enter_context(patch.object(pgo, "_CODE_STATE", self._sizes_seen))

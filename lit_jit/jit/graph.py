@@ -196,7 +196,7 @@ def traced_outputs(graph: GraphModule) -> dict[torch.fx.Node, Tensor]:
     returned = graph.graph.output_node().all_input_nodes
     values = {node: node.meta.get("example_value") for node in [*returned, *graph.graph.find_nodes(op="placeholder")]}
     tensors = {node: value for node, value in values.items() if isinstance(value, Tensor)}
-    return {node: t for node, t in tensors.items() if node in returned or (t.grad_fn is not None and t._version)}
+    return {node: t for node, t in tensors.items() if node in returned or (t.grad_fn is not None and t._version)}  # noqa: SLF001
 
 
 def returns_an_intermediate(graph: GraphModule) -> bool:

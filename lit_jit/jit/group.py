@@ -268,5 +268,10 @@ def _name_inputs(reason: str, forward: Forward) -> str:
     """Dynamo says `args[0]`; the user knows it by its name in `forward`."""
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+    def name_of(match: re.Match[str]) -> str:
+        index = int(match[1])
+        return names[index] if index < len(names) else match[0]
+
     reason = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", reason)
-    return re.sub(r"\bargs\[(\d+)\]", lambda m: names[int(m[1])] if int(m[1]) < len(names) else m[0], reason)
+    return re.sub(r"\bargs\[(\d+)\]", name_of, reason)

@@ -131,6 +131,7 @@ def _located(reason: object, stack: Sequence[tuple[str | None, int | None]]) -> 
     files = [(file, line) for file, line in stack if file]
     libraries = ("torch", "lit_jit/jit", *places.AROUND_A_STEP)
     lines = [f"{file}:{line}" for file, line in files if not places.lies_in(file, *libraries)]
-    is_expected = UNTRACED in str(reason) or any(places.lies_in(file, *places.AROUND_A_STEP) for file, _ in files[-1:])
+    ends_around_a_step = bool(files) and places.lies_in(files[-1][0], *places.AROUND_A_STEP)
+    is_expected = UNTRACED in str(reason) or ends_around_a_step
     text = UNTRACED if is_expected else str(reason).strip().partition("\n")[0]
     return f"{text} at {lines[-1]}" if lines else text

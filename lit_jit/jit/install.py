@@ -1,5 +1,8 @@
 """Puts a compiled forward on a module in place, leaving its identity, class, keys and hooks alone."""
 
+# This stands in for a part of `nn.Module.__call__`, all of which is private.
+# ruff: noqa: SLF001
+
 import sys
 import threading
 

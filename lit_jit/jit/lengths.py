@@ -1,7 +1,6 @@
 """Foresees from one batch that its length will vary. Dynamo finds out at the second length, and compiles twice."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
@@ -11,12 +10,13 @@ _ROUNDING = 16
 _ROUND = 64
 
 
-def varying_length(batch: Any) -> int | None:
+def varying_length(batch: object) -> int | None:
     """The width of a batch that is padded to its longest row."""
     mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
     if not isinstance(mask, Tensor) or mask.dim() != 2 or not mask.numel():
         return None
-    lengths, width = mask.count_nonzero(1).tolist(), mask.shape[1]
+    lengths = mask.count_nonzero(1).tolist()
+    width = mask.shape[1]
     if width % _ROUND == 0 or lengths.count(width) > 1:
         return None
     return width if min(lengths) < width < max(lengths) + _ROUNDING else None

@@ -25,7 +25,9 @@ class ModuleReport:
     @property
     def label(self) -> str:
         first = next(iter(self.calls), self.kind)
-        return f"{first} ({self.kind})" if len(self.calls) < 2 else f"{first}, ... ({len(self.calls)} x {self.kind})"
+        if len(self.calls) < 2:
+            return f"{first} ({self.kind})"
+        return f"{first}, ... ({len(self.calls)} x {self.kind})"
 
     def remarks(self) -> list[str]:
         remarks = [f"graph break: {text}" for text in self.graph_breaks]
@@ -132,20 +134,29 @@ class JitReport:
         lines = [headline(self)]
         if self.modules:
             lines.append(f"{'module':{width}}  backend      graphs  breaks  recompiles  fallbacks  seconds")
-        for m in self.modules:
-            lines.append(
-                f"{m.label:{width}}  {m.backend:11}  {m.graphs:6}  {len(m.graph_breaks):6}  {len(m.recompiles):10}"
-                f"  {len(m.fallbacks):9}  {m.compile_seconds:7.1f}"
-            )
-            remarks = m.remarks()
-            if len(remarks) > 10:
-                remarks[5:-4] = [f"... and {len(remarks) - 9} more in report.to_dict()"]
-            lines += [f"  - {remark}" for remark in remarks]
+        for module in self.modules:
+            lines += _module_lines(module, width)
         if payback := self._payback():
             step = payback["break_even_step"]
             pays = "never pays for itself" if step is None else f"pays for itself at step {step}"
             lines.append(f"The compiled modules run at {payback['speedup']:.2f}x eager speed; compiling {pays}.")
         return "\n".join(lines + _trial_lines(self.trials) + self.notes)
+
+
+def _module_lines(module: ModuleReport, label_width: int) -> list[str]:
+    cells = [
+        module.label.ljust(label_width),
+        f"{module.backend:11}",
+        f"{module.graphs:6}",
+        f"{len(module.graph_breaks):6}",
+        f"{len(module.recompiles):10}",
+        f"{len(module.fallbacks):9}",
+        f"{module.compile_seconds:7.1f}",
+    ]
+    remarks = module.remarks()
+    if len(remarks) > 10:
+        remarks[5:-4] = [f"... and {len(remarks) - 9} more in report.to_dict()"]
+    return ["  ".join(cells), *(f"  - {remark}" for remark in remarks)]
 
 
 def _trial_lines(trials: list[TrialReport]) -> list[str]:
@@ -159,7 +170,7 @@ def _trial_lines(trials: list[TrialReport]) -> list[str]:
     return lines
 
 
-def totals(report: JitReport) -> dict[str, Any]:
+def totals(report: JitReport) -> dict[str, float]:
     names = (
         "graphs",
         "graph_breaks",

@@ -46,7 +46,7 @@ def select(pl_module: nn.Module, selector: str | None) -> Named:
     else:
         # With several inner modules, users also name one of them: "generator", "encoder.layers.*".
         found = _follow(inner, str(selector)) or _follow([("", pl_module)], str(selector))
-    found = list({id(module): (name, module) for name, module in reversed(_callable(found))}.values())[::-1]
+    found = _each_once(_callable(found))
     if not found:
         paths = [path for _, module in inner for path, _ in module.named_modules() if path and path.count(".") < 2]
         raise JitConfigError(
@@ -81,6 +81,12 @@ def inner_modules(pl_module: nn.Module) -> Named:
         if isinstance(module := getattr(pl_module, name, None), nn.Module):
             return [(name, module)]
     return [(name, child) for name, child in pl_module.named_children() if size([child])]
+
+
+def _each_once(found: Named) -> Named:
+    """A module that is reached by several paths keeps the first of them, at the place of the last."""
+    from_the_end = {id(module): (name, module) for name, module in reversed(found)}
+    return list(reversed(from_the_end.values()))
 
 
 def _children(name: str, module: nn.Module) -> Named:

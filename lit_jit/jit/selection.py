@@ -17,6 +17,7 @@ from lit_jit.jit.step import STEPS, StepGroup
 from lit_jit.jit.step_code import StepCode, read_habits, read_step
 from lit_jit.jit.tracker import Tracker
 from lit_jit.jit.widen import Leftover, Widening
+from lit_jit.lightning_internals import callbacks_of
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Selection:
     def refresh(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._code is None:
             self._code = read_step(pl_module, "training_step")
-            self._tracker.code = read_habits(pl_module, trainer.callbacks)  # type: ignore[attr-defined]
+            self._tracker.code = read_habits(pl_module, callbacks_of(trainer))
         # One graph would tie together what separate backward passes need apart.
         self._several_passes = len(trainer.optimizers) > 1 or self._tracker.code.takes_gradients
         self.choices = self._selected(pl_module)
@@ -84,7 +85,7 @@ class Selection:
         for choice, group in self._installed:
             install(choice.module, choice.name, group)
         if self.choices or self.steps:
-            pl_module._compiled = True  # type: ignore[assignment]
+            pl_module._compiled = True  # type: ignore[assignment]  # noqa: SLF001  (NeMo's mark, which scripts read)
         else:
             vars(pl_module).pop("_compiled", None)
 

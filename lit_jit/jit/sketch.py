@@ -67,7 +67,7 @@ def _sketch(graph: GraphModule, inputs: Sequence[object]) -> Sketch:
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
     fakes = {i: _fake(mode, value) for i, value in enumerate(inputs) if isinstance(value, Tensor)}
     edges = {fake.grad_fn: i for i, fake in fakes.items() if fake.grad_fn is not None}
-    versions = {i: fake._version for i, fake in fakes.items() if not fake.is_inference()}
+    versions = {i: fake._version for i, fake in fakes.items() if not fake.is_inference()}  # noqa: SLF001
     storages = {i: _storage(fake) for i, fake in fakes.items()}
     sketch = Sketch(random=False)
     with mode, _Watcher(sketch) as watcher:
@@ -75,7 +75,7 @@ def _sketch(graph: GraphModule, inputs: Sequence[object]) -> Sketch:
 
     placeholders = graph.graph.find_nodes(op="placeholder")
     for i, version in versions.items():
-        changed = fakes[i]._version != version or _storage(fakes[i]) != storages[i] or _uses_data(placeholders[i])
+        changed = fakes[i]._version != version or _storage(fakes[i]) != storages[i] or _uses_data(placeholders[i])  # noqa: SLF001
         is_statistic = any(fakes[i] is value for value in watcher.statistics)
         is_counter = changed and not fakes[i].requires_grad and _is_only_counted_up(placeholders[i])
         if is_statistic or is_counter:
@@ -105,7 +105,7 @@ def _fake(mode: FakeTensorMode, tensor: Tensor) -> Tensor:
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)  # noqa: SLF001
 
 
 def _uses_data(placeholder: torch.fx.Node) -> bool:

@@ -18,9 +18,9 @@ from lit_jit.jit.graph import CompiledGraph, returns_an_intermediate
 from lit_jit.jit.group import Forward, Group, call_function
 from lit_jit.jit.history import FrameLeftEager
 from lit_jit.jit.step_code import read_step
-from lit_jit.jit.swap import replaced
 from lit_jit.jit.tracker import Tracker
 from lit_jit.jit.verify import verify_graph
+from lit_jit.swap import replaced
 
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 

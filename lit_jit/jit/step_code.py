@@ -17,7 +17,7 @@ from torch import nn
 
 _WATCH_GRADIENTS = {"retain_grad", "register_hook"}
 _LIGHTNING = {"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
-_LIBRARIES = {"torch", "torchmetrics", "transformers", "peft", "numpy", *_LIGHTNING}
+_LIBRARIES = {"torch", "torchmetrics", "transformers", "peft", "numpy", "lit_jit", *_LIGHTNING}
 
 
 @dataclass
@@ -114,8 +114,9 @@ def _function_of(value: object) -> types.FunctionType | None:
 
 def _is_users(module: str) -> bool:
     package = module.partition(".")[0]
-    is_library = package in _LIBRARIES or package in sys.stdlib_module_names
-    return ".demos." in module or not (is_library or module.startswith(("lit_jit.jit", "lit_jit.train")))
+    if ".demos." in module or module.startswith("lit_jit.lm."):  # their steps are read like a user's
+        return True
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
 
 
 def _codes_of(functions: Iterable[types.FunctionType]) -> Iterator[types.CodeType]:

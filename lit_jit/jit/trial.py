@@ -5,7 +5,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +14,20 @@ from torch.utils._pytree import tree_leaves
 from lit_jit.jit import dynamo
 from lit_jit.jit.random_state import RandomState
 
-Runner = Callable[[nn.Module, tuple, dict[str, Any]], Any]
+Runner = Callable[[nn.Module, tuple, dict[str, object]], object]
 Result = dict[str, Tensor]
 Change = Callable[[Tensor], Tensor]
+Value = TypeVar("Value")
 
-_TOLERANCE_FULL, _TOLERANCE_HALF = 2e-3, 3e-2
+_TOLERANCE_FULL = 2e-3
+_TOLERANCE_HALF = 3e-2
 _HALF = (torch.float16, torch.bfloat16)
 _NUDGE = 5e-5  # far above rounding, so that it is sure to flip more ReLUs than rounding does
 _STEADY_SIZE = 256  # the norm of a smaller tensor's noise is itself too noisy to go by
 
 
 class Trial:
-    def __init__(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], eager: Runner) -> None:
+    def __init__(self, module: nn.Module, args: tuple, kwargs: dict[str, object], eager: Runner) -> None:
         self.original = (module, args, kwargs)
         self.eager = eager
         tensors = tensors_in([list(module.parameters()), args, kwargs])
@@ -48,11 +50,13 @@ class Trial:
         with before.restored():
             actual = self._run(compiled)[0]
             self.draws_alike = after.is_current()
-        exact, tolerance = expected, _TOLERANCE_FULL
+        exact = expected
+        tolerance = _TOLERANCE_FULL
         if self.half or (self.device.type == "cuda" and torch.backends.cudnn.allow_tf32):
             # Rounding differs between the two, so each is measured against full precision.
             with self.forked_rng(), torch.autocast(self.device.type, enabled=False):
-                exact, tolerance = self._run(self.eager, _widened)[0], _TOLERANCE_HALF
+                exact = self._run(self.eager, _widened)[0]
+            tolerance = _TOLERANCE_HALF
         if actual.keys() != expected.keys():
             return f"{', '.join(sorted(actual.keys() ^ expected.keys()))} exists in only one of eager and compiled"
         scales = _scales(exact)
@@ -60,7 +64,8 @@ class Trial:
             if actual[name].shape != value.shape:
                 return f"{name} has shape {tuple(actual[name].shape)}, and {tuple(value.shape)} in eager"
             error = _norm(actual[name] - value) / scales[name]
-            allowed = tolerance + 3 * _norm(expected[name] - value) / scales[name] + (slack or {}).get(name, 0.0)
+            eagers_error = _norm(expected[name] - value) / scales[name]
+            allowed = tolerance + 3 * eagers_error + (slack or {}).get(name, 0.0)
             finite = torch.equal(actual[name].isfinite(), expected[name].isfinite())
             if not finite or error > allowed:
                 return f"{name} differs from eager by {error:.2g} of its size"
@@ -88,7 +93,7 @@ class Trial:
         return min(self._run(runner)[1] for _ in range(3))
 
     def _run(self, runner: Runner, change: Change | None = None) -> tuple[Result, float]:
-        copies: dict[int, Any] = {}
+        copies: dict[int, object] = {}
         module, args, kwargs = _clone(self.original, copies, change)
         if not self.dropout:
             for part in module.modules():
@@ -113,9 +118,7 @@ class Trial:
         # A graph gets the buffers that it updates as inputs.
         inputs = enumerate(tensors_in([args, kwargs]))
         result |= {f"input {i}": t for i, t in inputs if not isinstance(t, nn.Parameter)}
-        return {
-            name: t.detach().to_dense().to(torch.result_type(t, torch.ones(1))) for name, t in result.items()
-        }, seconds
+        return {name: _comparable(tensor) for name, tensor in result.items()}, seconds
 
     def _now(self) -> float:
         if self.device.type != "cpu":
@@ -137,6 +140,11 @@ def _scales(results: Result) -> dict[str, float]:
     return norms | {name: max(norm, floor) for name, norm in gradients.items()}
 
 
+def _comparable(tensor: Tensor) -> Tensor:
+    """Dense, and in fp32 or wider."""
+    return tensor.detach().to_dense().to(torch.result_type(tensor, torch.ones(1)))
+
+
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALF else tensor
 
@@ -145,7 +153,7 @@ def _norm(tensor: Tensor) -> float:
     return float(tensor.nan_to_num(0, 0, 0).norm())
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     found = []
     for leaf in tree_leaves(tree):
         if isinstance(leaf, Tensor):
@@ -155,10 +163,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return found
 
 
-def _clone(value: Any, copies: dict[int, Any], change: Change | None) -> Any:
+def _clone(value: Value, copies: dict[int, object], change: Change | None) -> Value:
     """Copy tensors and whatever holds them. `deepcopy` refuses activations and FSDP modules, and copies configs."""
     if id(value) in copies:
-        return copies[id(value)]
+        return cast(Value, copies[id(value)])
     if isinstance(value, Tensor):
         wanted = value.requires_grad
         data = dynamo.copy_with_strides(value.detach())
@@ -169,7 +177,9 @@ def _clone(value: Any, copies: dict[int, Any], change: Change | None) -> Any:
             copies[id(value)] = dynamo.copy_with_strides(data.requires_grad_()) if wanted else data
     elif isinstance(value, tuple):
         items = [_clone(item, copies, change) for item in value]
-        copies[id(value)] = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        kind = type(value)
+        is_named = hasattr(value, "_fields")
+        copies[id(value)] = kind(*items) if is_named else kind(items)
     elif isinstance(value, list):
         copies[id(value)] = [_clone(item, copies, change) for item in value]
     elif isinstance(value, dict):
@@ -182,14 +192,13 @@ def _clone(value: Any, copies: dict[int, Any], change: Change | None) -> Any:
         vars(twin).pop("_compiled_call_impl", None)
     else:
         return value
-    return copies[id(value)]
+    return cast(Value, copies[id(value)])
 
 
-def _is_stateful(value: Any) -> bool:
+def _is_stateful(value: object) -> bool:
     if isinstance(value, nn.Module):
         return not hasattr(type(value), "trainer")  # a reference back to the LightningModule is not part of the block
     if isinstance(value, type) or not hasattr(value, "__dict__") or callable(value):
         return False
-    return (
-        hasattr(value, "update") and not hasattr(value, "to_dict") or bool(tensors_in(vars(value)))
-    )  # caches, not configs
+    is_cache = hasattr(value, "update") and not hasattr(value, "to_dict")  # a config has both
+    return is_cache or bool(tensors_in(vars(value)))

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +17,21 @@ from lit_jit.jit.trial import Runner, Trial, tensors_in
 _MATCHES = "matches eager"
 
 
-def verify_once(group: Group, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+def verify_once(group: Group, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> None:
     """Check the group's first call, and its first call with gradients if that comes later."""
     report = group.report
     gradients = torch.is_grad_enabled()
     if report.verify and (report.verify["gradients"] or not gradients):
         return
-    report.verify = verdict = {"gradients": gradients, "result": _MATCHES}
+    report.verify = outcome = {"gradients": gradients, "result": _MATCHES}
     if any(type(p) is not nn.Parameter for p in module.parameters()):
-        verdict["result"] = "not checked, because its parameters are sharded or not yet built"
+        outcome["result"] = "not checked, because its parameters are sharded or not yet built"
         return
     trial = Trial(module, args, kwargs, _eager)
     compiled = _through(group)
     eager_calls = report.eager_calls
     mismatch = None
-    with _unnoticed(group, trial, verdict):
+    with _unnoticed(group, trial, outcome):
         found = trial.mismatch(compiled)
         if found and trial.random:
             # Compilers may draw other random numbers than eager, so compare a second compile without dropout.
@@ -40,55 +39,55 @@ def verify_once(group: Group, module: nn.Module, args: tuple, kwargs: dict[str, 
             trial.dropout = False
             found = trial.mismatch(_through(twin))
             trial.dropout = True
-            verdict["result"] = "matches eager with dropout off"
+            outcome["result"] = "matches eager with dropout off"
             if found and trial.random:
                 found = None
-                verdict["result"] = "not checked, because it draws random numbers even in eval mode"
+                outcome["result"] = "not checked, because it draws random numbers even in eval mode"
         mismatch = found
         if not report.graphs:
-            verdict["result"] = "not checked, because it has no graph"
+            outcome["result"] = "not checked, because it has no graph"
         elif not mismatch:
-            verdict |= {"eager_seconds": trial.seconds(_eager), "compiled_seconds": trial.seconds(compiled)}
+            outcome |= {"eager_seconds": trial.seconds(_eager), "compiled_seconds": trial.seconds(compiled)}
     report.eager_calls = eager_calls
     if mismatch:
-        verdict["result"] = mismatch
+        outcome["result"] = mismatch
         group.give_up(f"verify found a mismatch: {mismatch}")
 
 
 def verify_graph(group: Group, graph: CompiledGraph, inputs: Sequence[object]) -> bool:
     """Check one graph of a step, which cannot itself be run again without logging or stepping an optimizer twice."""
-    verdict = group.report.verify or {"gradients": False, "result": _MATCHES}
-    group.report.verify = verdict
-    verdict["gradients"] |= torch.is_grad_enabled()
+    outcome = group.report.verify or {"gradients": False, "result": _MATCHES}
+    group.report.verify = outcome
+    outcome["gradients"] |= torch.is_grad_enabled()
     if any(type(value) not in (Tensor, nn.Parameter) for value in tensors_in(list(inputs))):
-        verdict["result"] = "not checked, because its parameters are sharded or of a tensor subclass"
+        outcome["result"] = "not checked, because its parameters are sharded or of a tensor subclass"
         return True
 
-    def eager(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> object:
+    def eager(module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         return graph.source(*args)
 
-    def compiled(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> object:
+    def compiled(module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         return graph.compiled(*args)
 
     trial = Trial(nn.Module(), tuple(inputs), {}, eager)
     mismatch = None
-    with _unnoticed(group, trial, verdict):
+    with _unnoticed(group, trial, outcome):
         found = trial.mismatch(compiled)
         if found and trial.random and not trial.draws_alike:
-            verdict["result"] = "not checked, because it draws other random numbers than eager"
+            outcome["result"] = "not checked, because it draws other random numbers than eager"
         else:
             mismatch = found
-        if not found and "calls_per_step" not in verdict:  # the graphs of its first batch make up one step
+        if not found and "calls_per_step" not in outcome:  # the graphs of its first batch make up one step
             for name, runner in (("eager_seconds", eager), ("compiled_seconds", compiled)):
-                verdict[name] = verdict.get(name, 0.0) + trial.seconds(runner)
+                outcome[name] = outcome.get(name, 0.0) + trial.seconds(runner)
     if mismatch:
-        verdict["result"] = mismatch
+        outcome["result"] = mismatch
         group.give_up(f"verify found a mismatch: {mismatch}")
     return not mismatch
 
 
 @contextmanager
-def _unnoticed(group: Group, trial: Trial, verdict: dict[str, Any]) -> Iterator[None]:
+def _unnoticed(group: Group, trial: Trial, outcome: dict) -> Iterator[None]:
     """Whatever happens inside, the run goes on as it would without `verify`."""
     meter = group.tracker.meter
     graph_runs = group.tracker.graph_runs
@@ -98,12 +97,12 @@ def _unnoticed(group: Group, trial: Trial, verdict: dict[str, Any]) -> Iterator[
     except CompileError:
         raise
     except Exception as error:
-        verdict["result"] = f"not checked, because it does not run on copies ({brief(error)})"
+        outcome["result"] = f"not checked, because it does not run on copies ({brief(error)})"
     finally:
         group.tracker.graph_runs = graph_runs
 
 
-def _eager(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> object:
+def _eager(module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
     return own_forward(module)(module, *args, **kwargs)
 
 

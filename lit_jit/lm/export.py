@@ -1,26 +1,30 @@
 """Writes the trained model as folders that transformers and PEFT open."""
 
 import copy
-import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
+from lit_jit.atomic import atomic_path
+from lit_jit.data.vocabulary import Tokenizer
+from lit_jit.lm.internals import build_from_config
 from lit_jit.lm.lora import base_of, has_adapters
 
 
-def export(model: Any, tokenizer: Any, folder: Path, writer: bool) -> None:
+def export(model: PreTrainedModel, tokenizer: Tokenizer | None, folder: Path, is_writer: bool) -> None:
     """Every rank calls this, since shards must be gathered. The live model is left as it is."""
-    sharded = isinstance(model, FSDPModule)
-    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    state = get_model_state_dict(model, options=options) if sharded else model.state_dict()
-    if not writer:
+    is_sharded = isinstance(model, FSDPModule)
+    if is_sharded:
+        state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    else:
+        state = model.state_dict()
+    if not is_writer:
         return
     with torch.inference_mode(False), torch.random.fork_rng([]):
-        if sharded or has_adapters(model):
+        if is_sharded or has_adapters(model):
             model = _whole_copy(model, state)
         if has_adapters(model):
             _save(model, tokenizer, folder / "adapter")
@@ -28,14 +32,14 @@ def export(model: Any, tokenizer: Any, folder: Path, writer: bool) -> None:
         _save(model, tokenizer, folder / "model")
 
 
-def _whole_copy(model: Any, state: dict[str, Any]) -> Any:
+def _whole_copy(model: PreTrainedModel, state: dict) -> PreTrainedModel:
     """In fp32, so that merging does not round the adapters away."""
     from transformers.initialization import no_init_weights
 
     base = base_of(model)
-    kind = next(cls for cls in type(base).__mro__ if not issubclass(cls, FSDPModule))
+    unsharded_kind = next(kind for kind in type(base).__mro__ if not issubclass(kind, FSDPModule))
     with no_init_weights():
-        twin = kind._from_config(copy.deepcopy(base.config), dtype=torch.float32)  # type: ignore[attr-defined]
+        twin = build_from_config(unsharded_kind, copy.deepcopy(base.config))
     twin.tie_weights()
     twin.generation_config = base.generation_config
     if has_adapters(model):
@@ -46,16 +50,11 @@ def _whole_copy(model: Any, state: dict[str, Any]) -> Any:
     return twin
 
 
-def _save(model: Any, tokenizer: Any, target: Path) -> None:
-    """Through a second folder, so that a kill never leaves half a model under the real name."""
-    partial = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        model.save_pretrained(partial)
-        if hasattr(tokenizer, "save_pretrained"):
-            tokenizer.save_pretrained(partial)
-    except Exception as error:  # safetensors reports a full disk with a class of its own
-        shutil.rmtree(partial, ignore_errors=True)
-        raise OSError(f"{target} could not be written: {error}. Free some space, then resume the run.") from error
-    shutil.rmtree(target, ignore_errors=True)
-    partial.rename(target)
+def _save(model: PreTrainedModel, tokenizer: Tokenizer | None, target: Path) -> None:
+    with atomic_path(target) as folder:
+        try:
+            model.save_pretrained(folder)
+            if tokenizer is not None and hasattr(tokenizer, "save_pretrained"):
+                tokenizer.save_pretrained(folder)
+        except Exception as error:  # safetensors and tokenizers report a full disk with classes of their own
+            raise OSError(error) from error

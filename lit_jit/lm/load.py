@@ -1,15 +1,20 @@
-"""Loads a model for training."""
+"""Loads a model for training, and its tokenizer."""
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from lit_jit.data.errors import DataError
+from lit_jit.data.vocabulary import Tokenizer, TokenizerOrName, load_tokenizer
 from lit_jit.lm.errors import ModelError
+from lit_jit.lm.internals import set_attention
 from lit_jit.lm.lora import base_of
+
+ModelOrName = str | torch.nn.Module | os.PathLike
 
 
 def base_name(model: str | os.PathLike) -> str:
@@ -23,9 +28,8 @@ def base_name(model: str | os.PathLike) -> str:
         raise ModelError(f"{config} names no base model. Mend it, or pass a PeftModel that you loaded.") from None
 
 
-def load_model(model: Any, trust_remote_code: bool) -> Any:
-    if isinstance(model, str | os.PathLike):
-        model = _from_name(model, trust_remote_code)
+def load_model(given: ModelOrName, trust_remote_code: bool) -> PreTrainedModel:
+    model: PreTrainedModel = _from_name(given, trust_remote_code) if isinstance(given, str | os.PathLike) else given
     if not isinstance(base_of(model), PreTrainedModel) or model.config.is_encoder_decoder or not model.can_generate():
         raise ModelError(
             f"{type(model).__name__} is no causal language model. Give a name, a folder or a ...ForCausalLM."
@@ -33,11 +37,21 @@ def load_model(model: Any, trust_remote_code: bool) -> Any:
     if getattr(model, "is_quantized", False):
         raise ModelError("Quantized models are not supported. Use the unquantized weights, with LoRA to save memory.")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.config._attn_implementation = "eager"  # SDPA drops the cap without a word
+        set_attention(model, "eager")  # SDPA drops the cap without a word
     return model
 
 
-def set_precision(model: Any, frozen_bf16: bool) -> None:
+def tokenizer_for(model: ModelOrName, given: TokenizerOrName | None, trust_remote_code: bool) -> Tokenizer | None:
+    if isinstance(given, str | os.PathLike):
+        return load_tokenizer(given, trust_remote_code)
+    if given is None and isinstance(model, str | os.PathLike):
+        has_its_own = Path(model, "tokenizer_config.json").exists()
+        with suppress(DataError):  # the datamodule may have one, and says so if it has not
+            return load_tokenizer(model if has_its_own else base_name(model), trust_remote_code)
+    return given
+
+
+def set_precision(model: PreTrainedModel, frozen_bf16: bool) -> None:
     """Trained weights are fp32, because bf16 rounds small updates away."""
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype.itemsize < 4:
@@ -46,7 +60,7 @@ def set_precision(model: Any, frozen_bf16: bool) -> None:
             parameter.data = parameter.data.bfloat16()
 
 
-def _from_name(name: str | os.PathLike, trust_remote_code: bool) -> Any:
+def _from_name(name: str | os.PathLike, trust_remote_code: bool) -> PreTrainedModel:
     base = base_name(name)
     # An absolute path lets a saved adapter find its base from any folder.
     source = str(Path(base).resolve()) if Path(base).exists() else base

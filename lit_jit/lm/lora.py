@@ -1,15 +1,16 @@
-"""LoRA, through PEFT."""
+"""LoRA, through PEFT. A `PeftModel` passes its base's attributes on, so it serves wherever a `PreTrainedModel` does."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from lit_jit.lm.errors import ModelError
 
 
 @dataclass
 class LoRA:
-    """Args: `target_modules` are layer names as PEFT takes them; `frozen_bf16` halves the frozen base's memory."""
+    """`target_modules` are layer names as PEFT takes them; `frozen_bf16` halves the frozen base's memory."""
 
     rank: int = 16
     alpha: float = 32
@@ -24,7 +25,7 @@ class LoRA:
             )
 
 
-def add_adapters(model: Any, lora: LoRA) -> Any:
+def add_adapters(model: PreTrainedModel, lora: LoRA) -> PreTrainedModel:
     import peft
     from transformers.pytorch_utils import Conv1D
 
@@ -46,9 +47,9 @@ def add_adapters(model: Any, lora: LoRA) -> Any:
         raise ModelError(f"LoRA does not fit this model: {error} Set target_modules.") from None
 
 
-def has_adapters(model: Any) -> bool:
+def has_adapters(model: PreTrainedModel) -> bool:
     return hasattr(type(model), "get_base_model")
 
 
-def base_of(model: Any) -> Any:
+def base_of(model: PreTrainedModel) -> PreTrainedModel:
     return model.get_base_model() if has_adapters(model) else model

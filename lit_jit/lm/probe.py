@@ -4,60 +4,57 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from lit_jit.data.batches import make_batch
-from lit_jit.data.store import Stored
-from lit_jit.lm.attention import Tree, attention_set_to
+from lit_jit.data.packing.batches import make_batch
+from lit_jit.data.store import StoredExample
+from lit_jit.lm.attention.tree import Tree
 from lit_jit.lm.forward import packed_logits
 from lit_jit.lm.generate import decode
+from lit_jit.lm.internals import attention_set_to, takes_attention_functions
 
-_SHORT = 12
+_USUAL_LENGTH = 12
+_LEAST_LENGTH = 4
+_COMPARED_TOKENS = 4
 _REACH = re.compile(r"window|chunk_size|floor_scale")  # settings that only show on an example longer than they are
 
 
-@dataclass
-class Verdict:
-    why_not: str | None = None
-    windows: set[int] = field(default_factory=set)
+@dataclass(frozen=True)
+class PackingSupport:
+    why_not: str | None = None  # None: packed rows are exact
+    windows: set[int] = field(default_factory=set)  # that the attention layers use
     decodes: bool = False  # generation can share a cache between examples too
 
 
-def rotary_thresholds(config: Any) -> tuple[int, ...]:
-    """Longrope switches every position's frequencies once the longest in the batch passes these."""
-    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    tables = [table for table in (parameters, *parameters.values()) if isinstance(table, dict)]
-    return tuple({t["original_max_position_embeddings"] for t in tables if t.get("rope_type") == "longrope"})
+def probe_length(config: PreTrainedConfig, longest: int) -> int:
+    """Long enough to pass every window that the longest example passes."""
+    length = _USUAL_LENGTH
+    for name, value in config.get_text_config().to_dict().items():
+        if _REACH.search(name) and type(value) is int and value < longest:
+            length = max(length, value + 8)
+    return max(min(length, longest), _LEAST_LENGTH)
 
 
-def probe_length(config: Any, longest: int) -> int:
-    settings = config.get_text_config().to_dict()
-    reaches = [
-        value for name, value in settings.items() if _REACH.search(name) and type(value) is int and value < longest
-    ]
-    return max(min(max([_SHORT, *(value + 8 for value in reaches)]), longest), 4)
-
-
-def probe(model: Any, length: int) -> Verdict:
+def probe(model: PreTrainedModel, length: int) -> PackingSupport:
     if getattr(model.config.get_text_config(), "output_router_logits", False):
-        return Verdict("the auxiliary loss of a mixture is taken over each example's own tokens")
-    if not getattr(model, "_supports_attention_backend", False):
-        return Verdict(f"{model.config.model_type} models do not take another attention function")
-    verdict = Verdict()
+        return PackingSupport("the auxiliary loss of a mixture is taken over each example's own tokens")
+    if not takes_attention_functions(model):
+        return PackingSupport(f"{model.config.model_type} models do not take another attention function")
     with _evaluating(model):
         try:
-            verdict.why_not = _compare(model, length, verdict)
+            return _Comparison(model, length).run()
         except Exception as error:  # whatever an unknown architecture does with inputs that it did not expect
-            verdict.why_not = f"the model refuses packed rows ({str(error).strip().partition(chr(10))[0][:200]})"
-    return verdict
+            reason = str(error).strip().partition("\n")[0][:200]
+            return PackingSupport(f"the model refuses packed rows ({reason})")
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def _evaluating(model: PreTrainedModel) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -68,49 +65,67 @@ def _evaluating(model: Any) -> Iterator[None]:
             module.training = mode
 
 
-def _compare(model: Any, length: int, verdict: Verdict) -> str | None:
-    rng, size = np.random.default_rng(0), model.get_input_embeddings().num_embeddings
-    first, other, third = rng.integers(size, size=(3, length), dtype=np.int32)
-    branch = np.concatenate([first[: length // 2], other[length // 2 :]])
-    precise = all(p.dtype.itemsize >= 4 for p in model.parameters())
-    precise &= model.device.type == "cpu" or torch.get_float32_matmul_precision() == "highest"
-    tolerance = 1e-4 if precise else 5e-2
+class _Comparison:
+    """Of three random sequences. The branch shares its first half and its row with a neighbour, and one is alone."""
 
-    def packed(rows: list[list[np.ndarray]]) -> Tensor:
-        """Logits for the last few tokens of each sequence but the first, in slot order."""
-        stored = [
-            [Stored(ids, np.arange(length) >= max(length - 4, length // 2 + 1), 1.0, None) for ids in row]
-            for row in rows
+    def __init__(self, model: PreTrainedModel, length: int) -> None:
+        self._model = model
+        self._length = length
+        self._windows: set[int] = set()
+        vocab_size = model.get_input_embeddings().num_embeddings
+        self._neighbour, other, self._alone = np.random.default_rng(0).integers(
+            vocab_size, size=(3, length), dtype=np.int32
+        )
+        self._fork = length // 2
+        self._branch = np.concatenate([self._neighbour[: self._fork], other[self._fork :]])
+        # This sorts the branch second in its row, after the neighbour that it must not see.
+        self._neighbour[self._fork] = 0
+        self._branch[self._fork] = 1
+        is_wide = all(weight.dtype.itemsize >= 4 for weight in model.parameters())
+        has_exact_matmuls = model.device.type == "cpu" or torch.get_float32_matmul_precision() == "highest"
+        self._tolerance = 1e-4 if is_wide and has_exact_matmuls else 5e-2
+
+    def run(self) -> PackingSupport:
+        actual = self._packed_logits(self._neighbour)
+        count = len(actual) // 2
+        own = [self._own_logits(self._branch), self._own_logits(self._alone)]
+        error = _distance(actual, torch.cat([logits[-count - 1 : -1] for logits in own]))
+        if error > self._tolerance:
+            return PackingSupport(f"packed rows change this model's logits by {error:.1g} of their size")
+        # Untrained weights can hide a leak within the tolerance, but not from a change to the neighbour alone.
+        other_neighbour = np.concatenate([self._neighbour[: self._fork + 1], self._alone[self._fork + 1 :]])
+        if _distance(self._packed_logits(other_neighbour), actual) > self._tolerance / 20:
+            return PackingSupport("examples in a packed row would see each other through a layer other than attention")
+        return PackingSupport(None, self._windows, self._decodes(torch.stack([logits[-1] for logits in own])))
+
+    def _packed_logits(self, neighbour: np.ndarray) -> Tensor:
+        """For the last few tokens of the branch, and then of the sequence that is alone."""
+        compared = np.arange(self._length) >= max(self._length - _COMPARED_TOKENS, self._fork + 1)
+        shared_row = [
+            StoredExample(neighbour, np.zeros(self._length, bool), 1.0, None),
+            StoredExample(self._branch, compared, 1.0, None),
         ]
-        stored[0][0].loss[:] = False
-        batch = make_batch(stored, 2 * length, "shared")
-        batch = {key: value.to(model.device) for key, value in batch.items() if isinstance(value, Tensor)}
-        return packed_logits(model, batch, Tree(batch["ends"], batch["position_ids"], "sdpa", windows=verdict.windows))
+        single_row = [StoredExample(self._alone, compared, 1.0, None)]
+        batch = make_batch([shared_row, single_row], 2 * self._length, "shared")
+        batch = move_data_to_device(batch, self._model.device)
+        tree = Tree(batch["ends"], batch["position_ids"], "sdpa", windows=self._windows)
+        return packed_logits(self._model, batch, tree)
 
-    def own(ids: np.ndarray) -> Tensor:
-        with attention_set_to(model, "eager"):  # SDPA drops soft caps
-            return model(input_ids=torch.tensor(ids[None], device=model.device).long(), use_cache=False).logits[0, -5:]
+    def _own_logits(self, ids: np.ndarray) -> Tensor:
+        input_ids = torch.tensor(ids[None], device=self._model.device).long()
+        with attention_set_to(self._model, "eager"):  # SDPA drops soft caps
+            return self._model(input_ids=input_ids, use_cache=False).logits[0, -_COMPARED_TOKENS - 1 :]
 
-    # The branch that is compared comes second in its row, after one that it must not see.
-    first[length // 2], branch[length // 2] = 0, 1
-    actual = packed([[first, branch], [third]])
-    count = len(actual) // 2
-    references = [own(branch), own(third)]
-    if (error := _distance(actual, torch.cat([logits[-count - 1 : -1] for logits in references]))) > tolerance:
-        return f"packed rows change this model's logits by {error:.1g} of their size"
-    # Untrained weights can hide a leak within the tolerance, but not from a change to the neighbour alone.
-    changed = np.concatenate([first[: length // 2 + 1], third[length // 2 + 1 :]])
-    if _distance(packed([[changed, branch], [third]]), actual) > tolerance / 20:
-        return "examples in a packed row would see each other through a layer other than attention"
-    try:
-        steps = decode(model, [branch[:-1].tolist(), third[:-1].tolist()], "sdpa")
-        next(steps)
-        decoded = steps.send(([0, 1], [int(branch[-1]), int(third[-1])]))
-        verdict.decodes = _distance(decoded, torch.stack([logits[-1] for logits in references])) <= tolerance
-    except Exception:  # a cache of its own kind; `generate` knows it
-        verdict.decodes = False
-    return None
+    def _decodes(self, expected: Tensor) -> bool:
+        try:
+            steps = decode(self._model, [self._branch[:-1].tolist(), self._alone[:-1].tolist()], "sdpa")
+            next(steps)
+            decoded = steps.send(([0, 1], [int(self._branch[-1]), int(self._alone[-1])]))
+            return _distance(decoded, expected) <= self._tolerance
+        except Exception:  # a cache of its own kind, which the model's `generate` knows
+            return False
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
-    return float(((actual - expected).float().norm() / expected.float().norm().clamp(min=1e-30)).nan_to_num(torch.inf))
+    relative = (actual - expected).float().norm() / expected.float().norm().clamp(min=1e-30)
+    return float(relative.nan_to_num(torch.inf))

@@ -1,1 +1,1 @@
-"""finetune(), checkpoints, throughput, the run folder and the recipe command line."""
+"""`finetune`, the run and its folder, checkpoints and logs."""

@@ -4,28 +4,23 @@ import os
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
-from lit_jit import optim as optimizers
+from lit_jit import lightning_internals
 from lit_jit.data.hf_datamodule import HFDatasetDataModule
-from lit_jit.data.order import refuse_changes
 from lit_jit.data.sft_datamodule import SFTDataModule
-from lit_jit.jit.swap import replaced
+from lit_jit.data.vocabulary import TokenizerOrName
 from lit_jit.lm.causal_lm import CausalLM
 from lit_jit.lm.lora import LoRA
-from lit_jit.train import hooks, memory
-from lit_jit.train.checkpoint_files import newest_whole, read_checkpoint
+from lit_jit.optim import OptimSpec, configure
+from lit_jit.train import memory
+from lit_jit.train.checkpointing.resume import find_resume_point, fixed_settings
 from lit_jit.train.errors import RunError
-from lit_jit.train.files import read_json
-from lit_jit.train.monitor import Monitor
-from lit_jit.train.resume import Resumable, describe, load_sharded
-from lit_jit.train.run_folder import RunFolder, choose_folder
-from lit_jit.train.wiring import wired
+from lit_jit.train.run import Resume, Run, Stage, choose_folder, recipe_config
+from lit_jit.train.wiring import users_checkpoints, wired
 
 
 def finetune(
@@ -33,10 +28,10 @@ def finetune(
     data: LightningDataModule,
     trainer: Trainer,
     log: str | Path | None = None,
-    resume: str | Path | bool | None = None,
-    optim: Any = None,
+    resume: Resume = None,
+    optim: OptimSpec | None = None,
     peft: LoRA | None = None,
-    tokenizer: Any = "model",
+    tokenizer: TokenizerOrName | None = "model",
     *,
     find_batch_size: bool = False,
 ) -> Path:
@@ -54,55 +49,85 @@ def finetune(
     _check_arguments(model, data, trainer, log, optim, peft)
     folder = choose_folder(log, resume)
     _share_tokenizer(model, data, tokenizer)
-    if peft is not None:
-        model._adapt(peft)  # type: ignore[operator]
-    settings = describe(model, trainer, optim)
-    checkpoint, steps = _resume_point(folder, resume, settings)
-    run = RunFolder(folder, settings, steps)
+    if peft is not None and isinstance(model, CausalLM):
+        model.prepare_weights(peft)
+    settings = fixed_settings(model, trainer, optim)
+    resume_point = find_resume_point(folder, resume, settings)
     trains = trainer.max_epochs != 0 and trainer.max_steps != 0
     with memory.explained(), ExitStack() as stack:
         if optim is not None:
-            configure = partial(optimizers._configure, optim, model)
-            stack.enter_context(replaced(model, "configure_optimizers", configure))
+            stack.enter_context(lightning_internals.optimizers_from(model, partial(configure, optim, model)))
         if isinstance(data, SFTDataModule):  # before any rank is launched, so that a fault in the data is told once
             trainer.strategy.connect(model)
             data.trainer = trainer
             data.setup("fit" if trains else "validate")
         else:
-            stack.enter_context(hooks.as_one_fit(data))
-        stack.enter_context(hooks.as_one_fit(model))
-        if isinstance(strategy := trainer.strategy, ModelParallelStrategy):
-            stack.enter_context(replaced(strategy, "load_checkpoint", partial(load_sharded, strategy)))
-        if find_batch_size and not checkpoint:
+            stack.enter_context(lightning_internals.as_one_fit(data))
+        stack.enter_context(lightning_internals.as_one_fit(model))
+        stack.enter_context(lightning_internals.loading_stateless_optimizers(trainer))
+        if find_batch_size and not resume_point:
             memory.find_batch_size(model, data, trainer)
-        checkpoints = stack.enter_context(wired(trainer, folder, [Monitor(), Resumable(settings), run]))
-        run.export_after = "after" if trains and checkpoints and checkpoints._export == "best" else "fit"
-        _run_stages(model, data, trainer, run, checkpoint, trains)
+        stages = _plan_stages(trains, _has_validation(model, data, trainer), is_resumed=bool(resume_point))
+        run = Run(
+            folder=folder,
+            config=recipe_config.get() or {"recipe": None, "settings": settings},
+            stages=stages,
+            resumed_steps=resume_point.logged_steps if resume_point else None,
+            exports_after=_export_stage(trainer, stages),
+        )
+        stack.enter_context(wired(trainer, run, settings))
+        _run_stages(model, data, trainer, run, resume_point.path if resume_point else None)
     return run.folder
 
 
-def _run_stages(model: Any, data: Any, trainer: Trainer, run: RunFolder, checkpoint: Path | None, trains: bool) -> None:
-    validates = _has_validation(model, data, trainer)
-    if run.export_after == "after" and not validates:
-        raise RunError("export='best' needs validation to choose by. Add validation data, or export 'last'.")
+def _plan_stages(trains: bool, validates: bool, is_resumed: bool) -> list[Stage]:
     if not trains and not validates:
         raise RunError("There is nothing to do: no training steps, and no validation data to score.")
-    run.last_stage = "after" if trains or checkpoint else "before"
-    if validates and not checkpoint:
-        run.stage, run.scored_before = "before", True
-        rank_zero_info("Scoring before training." if trains else "Scoring.")
-        trainer.validate(model, datamodule=data, verbose=False)
+    stages = []
+    if validates and not is_resumed:
+        stages.append(Stage.BEFORE)
     if trains:
-        run.stage = "fit"
+        stages.append(Stage.FIT)
+    if validates and (trains or is_resumed):
+        stages.append(Stage.AFTER)
+    return stages
+
+
+def _export_stage(trainer: Trainer, stages: list[Stage]) -> Stage:
+    """The best weights are in the model only once the last scoring has loaded them."""
+    checkpoints = users_checkpoints(trainer)
+    if Stage.FIT not in stages or not checkpoints or not checkpoints.exports_best:
+        return Stage.FIT
+    if Stage.AFTER not in stages:
+        raise RunError("export='best' needs validation to choose by. Add validation data, or export 'last'.")
+    return Stage.AFTER
+
+
+def _run_stages(
+    model: LightningModule, data: LightningDataModule, trainer: Trainer, run: Run, checkpoint: Path | None
+) -> None:
+    if Stage.BEFORE in run.stages:
+        run.stage = Stage.BEFORE
+        rank_zero_info("Scoring." if run.is_in_last_stage else "Scoring before training.")
+        trainer.validate(model, datamodule=data, verbose=False)
+    if Stage.FIT in run.stages:
+        run.stage = Stage.FIT
         trainer.fit(model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
-        checkpoint = _best(run.folder) if run.export_after == "after" else None
-    if validates and run.last_stage == "after":
-        run.stage = "after"
+        checkpoint = run.best_checkpoint() if run.exports_after is Stage.AFTER else None
+    if Stage.AFTER in run.stages:
+        run.stage = Stage.AFTER
         rank_zero_info(f"Scoring {checkpoint or 'after training'}.")
         trainer.validate(model, datamodule=data, ckpt_path=checkpoint, verbose=False, weights_only=True)
 
 
-def _check_arguments(model: Any, data: Any, trainer: Any, log: Any, optim: Any, peft: Any) -> None:
+def _check_arguments(
+    model: LightningModule,
+    data: LightningDataModule,
+    trainer: Trainer,
+    log: str | Path | None,
+    optim: OptimSpec | None,
+    peft: LoRA | None,
+) -> None:
     expected = {"model": (model, LightningModule), "data": (data, LightningDataModule), "trainer": (trainer, Trainer)}
     for name, (value, kind) in expected.items():
         if not isinstance(value, kind):
@@ -114,51 +139,33 @@ def _check_arguments(model: Any, data: Any, trainer: Any, log: Any, optim: Any, 
         raise RunError("peft= needs a lit_jit.CausalLM. For another module, add the adapters in the module itself.")
     if optim is None and not is_overridden("configure_optimizers", model):
         raise RunError(f"{type(model).__name__} has no configure_optimizers. Give optim=, a config from lit_jit.optim.")
-    if getattr(trainer.strategy, "_save_distributed_checkpoint", False) and trainer.checkpoint_callbacks:
+    if lightning_internals.saves_sharded_checkpoints(trainer) and trainer.checkpoint_callbacks:
         raise RunError(
             "Sharded checkpoints are neither atomic nor safe to load. Set save_distributed_checkpoint=False."
         )
 
 
-def _share_tokenizer(model: Any, data: Any, tokenizer: Any) -> None:
+def _share_tokenizer(model: LightningModule, data: LightningDataModule, tokenizer: TokenizerOrName | None) -> None:
+    """Through the `tokenizer` attribute, which a user's own module and datamodule may have too."""
     if tokenizer is None:
         return
     if not isinstance(tokenizer, str) or tokenizer not in ("model", "data"):
-        model.tokenizer = data.tokenizer = tokenizer
+        for owner in (model, data):
+            owner.tokenizer = tokenizer  # type: ignore[union-attr]
         return
     giver, taker = (model, data) if tokenizer == "model" else (data, model)
-    # SFTDataModule asks CausalLM itself, and must not keep the answer for the next model.
-    asks = isinstance(taker, SFTDataModule) and isinstance(giver, CausalLM)
-    if not asks and getattr(taker, "tokenizer", None) is None and getattr(giver, "tokenizer", None) is not None:
-        taker.tokenizer = giver.tokenizer
+    if isinstance(taker, SFTDataModule) and isinstance(giver, CausalLM):
+        return  # it asks the model itself, and must not keep the answer for the next model
+    given = getattr(giver, "tokenizer", None)
+    if given is not None and getattr(taker, "tokenizer", None) is None:
+        taker.tokenizer = given  # type: ignore[union-attr]
 
 
-def _resume_point(folder: Path, resume: Any, settings: dict[str, Any]) -> tuple[Path | None, int | None]:
-    """The checkpoint, and the logger's count of steps in it."""
-    if not resume:
-        return None, None
-    found = newest_whole(folder / "checkpoints") if resume is True else (Path(resume), read_checkpoint(Path(resume)))
-    if found is None:
-        if (folder / "model").exists():
-            raise RunError(f"{folder} holds a model, but no whole checkpoint to resume from. Use a new folder.")
-        rank_zero_info(f"There is no checkpoint to resume in {folder}, so the run starts afresh.")
-        return None, None
-    path, checkpoint = found
-    refuse_changes(checkpoint.get("lit_jit", {}).get("settings", {}), settings)
-    rank_zero_info(f"Resuming from {path}, after step {checkpoint['global_step']}.")
-    return path, int(checkpoint.get("callbacks", {}).get(Monitor.__name__, {}).get("steps", checkpoint["global_step"]))
-
-
-def _has_validation(model: Any, data: Any, trainer: Any) -> bool:
+def _has_validation(model: LightningModule, data: LightningDataModule, trainer: Trainer) -> bool:
     if trainer.limit_val_batches == 0 or not is_overridden("validation_step", model):
         return False
     if isinstance(data, SFTDataModule):
-        return "val" in data._schedules
+        return data.prepared_data is not None and "val" in data.prepared_data.splits
     if isinstance(data, HFDatasetDataModule):
         return bool(data.val)
     return is_overridden("val_dataloader", data) or is_overridden("val_dataloader", model)
-
-
-def _best(folder: Path) -> Path | None:
-    name = read_json(folder / "summary.json").get("best_checkpoint")
-    return folder / "checkpoints" / name if name else None

@@ -2,11 +2,10 @@
 
 import os
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch._functorch.config
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
 from lit_jit.jit.tuning.heap import keep_freed_memory
 from lit_jit.train.errors import RunError
@@ -16,35 +15,57 @@ _PATIENCE = timedelta(hours=2)
 
 
 def choose_accelerator(name: str) -> str:
-    return ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
+    if name != "auto":
+        return name
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def choose_precision(accelerator: str) -> str:
     """bf16 where it is native; emulated, it is several times slower than fp32."""
     if accelerator in ("cuda", "gpu"):
         return "bf16-mixed" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(False) else "16-mixed"
-    native = torch.cpu._is_avx512_bf16_supported() if hasattr(torch.cpu, "_is_avx512_bf16_supported") else False
+    return "bf16-mixed" if accelerator == "cpu" and _cpu_has_bf16() else "32-true"
+
+
+def _cpu_has_bf16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
-        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return "bf16-mixed" if accelerator == "cpu" and native else "32-true"
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001  (all that an older torch has)
 
 
 def launched_as(devices: int | None, nodes: int | None) -> tuple[int, int]:
     """Devices a node, and nodes. Left unset, they are what torchrun or SLURM started, else one."""
-    env = os.environ
-    if "TORCHELASTIC_RUN_ID" in env:
-        found = int(env["LOCAL_WORLD_SIZE"]), int(env["WORLD_SIZE"]) // int(env["LOCAL_WORLD_SIZE"])
-    elif "SLURM_NTASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
-        found = int(env["SLURM_NTASKS"]) // int(env.get("SLURM_NNODES", 1)), int(env.get("SLURM_NNODES", 1))
-    else:
-        found = 1, 1
-    devices, nodes = found[0] if devices is None else devices, found[1] if nodes is None else nodes
+    launched_devices, launched_nodes = _launched()
+    devices = launched_devices if devices is None else devices
+    nodes = launched_nodes if nodes is None else nodes
     if min(devices, nodes) < 1:
         raise RunError(f"devices is {devices} and num_nodes is {nodes}. Give numbers from 1 up.")
     return devices, nodes
 
 
-def make_strategy(name: str, ranks: int) -> Any:
+def _launched() -> tuple[int, int]:
+    env = os.environ
+    if "TORCHELASTIC_RUN_ID" in env:
+        devices = int(env["LOCAL_WORLD_SIZE"])
+        return devices, int(env["WORLD_SIZE"]) // devices
+    if "SLURM_NTASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+        nodes = int(env.get("SLURM_NNODES", 1))
+        return int(env["SLURM_NTASKS"]) // nodes, nodes
+    return 1, 1
+
+
+def split_batch(total: int, per_device: int | None, ranks: int, preferred: int) -> tuple[int, int]:
+    """Rows per device, and batches to accumulate, for `total` rows an optimizer step."""
+    if total % (ranks * (per_device or 1)):
+        raise RunError(
+            f"global_batch_size={total} is not a multiple of {ranks} device(s) x "
+            f"micro_batch_size={per_device or 1}. Change one."
+        )
+    per_device = per_device or max(size for size in range(1, preferred + 1) if total // ranks % size == 0)
+    return per_device, total // (ranks * per_device)
+
+
+def make_strategy(name: str, ranks: int) -> Strategy | str:
     if name == "fsdp":
         return ModelParallelStrategy(ranks, 1, save_distributed_checkpoint=False, timeout=_PATIENCE)
     if ranks == 1:
@@ -63,6 +84,9 @@ def tune_process() -> None:
 
 
 def _recompute_pointwise() -> None:
-    """Any budget under 1 lets a compiled backward redo norms and activations, and one this high leaves matmuls and
-    attention saved. On a CPU that keeps less at the same speed. torch has no public name for it."""
-    torch._functorch.config.activation_memory_budget = 0.99
+    """On a CPU, this keeps less for the backward pass at the same speed.
+
+    Any budget under 1 lets a compiled backward redo norms and activations, and one this high leaves matmuls and
+    attention saved.
+    """
+    torch._functorch.config.activation_memory_budget = 0.99  # noqa: SLF001  (it has no public name)

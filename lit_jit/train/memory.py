@@ -1,17 +1,32 @@
-"""Running out of memory: the message, and the search for the largest batch that does not."""
+"""Memory: the peak, the message when it runs out, and the search for the largest batch that fits."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import psutil
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.memory import is_oom_error
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from lit_jit.data.order import OrderedDataModule
 from lit_jit.train.errors import OutOfMemory, RunError
+
+_LARGEST_BATCH = 8192  # where the number of rows is unknown
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: allocated on a GPU, else resident in this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @contextmanager
@@ -28,7 +43,7 @@ def explained() -> Iterator[None]:
         ) from error
 
 
-def find_batch_size(model: Any, data: Any, trainer: Any) -> None:
+def find_batch_size(model: LightningModule, data: LightningDataModule, trainer: Trainer) -> None:
     """Sets `data.micro_batch_size`, by Lightning's Tuner."""
     if trainer.num_devices * trainer.num_nodes > 1:
         raise RunError(
@@ -37,7 +52,7 @@ def find_batch_size(model: Any, data: Any, trainer: Any) -> None:
     if not hasattr(data, "micro_batch_size"):
         raise RunError("find_batch_size sets the datamodule's micro_batch_size, and this one has none. Add it.")
     data.micro_batch_size = 1
-    rows = len(data.train_dataloader().dataset) if isinstance(data, OrderedDataModule) else 8192
+    rows = len(data.train_dataloader().dataset) if isinstance(data, OrderedDataModule) else _LARGEST_BATCH
     with _memory_capped() if trainer.strategy.root_device.type == "cpu" else nullcontext():
         Tuner(trainer).scale_batch_size(
             model,
@@ -62,7 +77,9 @@ def _memory_capped() -> Iterator[None]:
 
     before = resource.getrlimit(resource.RLIMIT_DATA)
     limit = psutil.Process().memory_info().data + int(0.9 * psutil.virtual_memory().available)
-    resource.setrlimit(resource.RLIMIT_DATA, (min([limit, *(value for value in before if value > 0)]), before[1]))
+    existing = [value for value in before if value > 0]
+    hard_limit = before[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (min([limit, *existing]), hard_limit))
     try:
         yield
     finally:

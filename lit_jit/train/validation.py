@@ -1,11 +1,12 @@
 """Validation every so many optimizer steps."""
 
-from typing import Any
-
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 from typing_extensions import override
 
-from lit_jit.train import loop_state
+from lit_jit.lightning_internals import at_step_boundary
+
+_NEVER = 2**62
 
 
 class ValidateEvery(Callback):
@@ -15,12 +16,15 @@ class ValidateEvery(Callback):
         self._steps = steps
 
     @override
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._schedule(trainer, trainer.global_step > 0)  # a resumed loop asks once more about its last batch
 
     @override
-    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._schedule(trainer, loop_state.at_step_boundary(trainer))
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: object, batch_idx: int
+    ) -> None:
+        self._schedule(trainer, at_step_boundary(trainer))
 
-    def _schedule(self, trainer: Any, stepped: bool) -> None:
-        trainer.val_check_batch = 1 if stepped and trainer.global_step % self._steps == 0 else 2**62
+    def _schedule(self, trainer: Trainer, stepped: bool) -> None:
+        is_due = stepped and trainer.global_step % self._steps == 0
+        trainer.val_check_batch = 1 if is_due else _NEVER

@@ -1,60 +1,53 @@
 """Points a Trainer at the run folder for the length of a run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from contextlib import AbstractContextManager
 
 from lightning.fabric.plugins import TorchCheckpointIO
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
-from lit_jit.train.checkpoint_files import AtomicCheckpointIO
-from lit_jit.train.checkpoints import Checkpoints
-from lit_jit.train.metrics_file import MetricsFile
+from lit_jit.formats import Settings
+from lit_jit.lightning_internals import callbacks_of, is_default_logger, trainer_using
+from lit_jit.train.checkpointing.callback import Checkpoints
+from lit_jit.train.checkpointing.files import AtomicCheckpointIO
+from lit_jit.train.checkpointing.resume import Resumable
+from lit_jit.train.logging.metrics_file import MetricsFile
+from lit_jit.train.logging.monitor import Monitor
+from lit_jit.train.recorder import Recorder
+from lit_jit.train.run import Run
 
 
-@contextmanager
-def wired(trainer: Any, folder: Path, ours: list[Callback]) -> Iterator[Checkpoints | None]:
-    """Afterwards the Trainer is as it was, so that a later `fit` cannot write into this run."""
-    callbacks, loggers, io = trainer.callbacks, trainer.loggers, trainer.strategy.checkpoint_io
-    kept = [callback for callback in callbacks if not _is_default_checkpoint(callback)]
-    checkpoints = next((callback for callback in kept if isinstance(callback, Checkpoints)), None)
-    if checkpoints is None and any(isinstance(callback, Checkpoint) for callback in callbacks):
-        kept.append(checkpoints := Checkpoints())
+def users_checkpoints(trainer: Trainer) -> Checkpoints | None:
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, Checkpoints)), None)
+
+
+def wired(trainer: Trainer, run: Run, settings: Settings) -> AbstractContextManager[None]:
+    """Lightning's default logger and checkpoint give way to the run's. The user's own stay."""
+    callbacks = [callback for callback in callbacks_of(trainer) if not _is_default_checkpoint(callback)]
+    checkpoints = users_checkpoints(trainer)
     if checkpoints:
-        checkpoints._start_in(folder / "checkpoints")
-    trainer.callbacks = sorted([*kept, *ours], key=lambda callback: isinstance(callback, Checkpoint))
-    if loggers:
-        trainer.loggers = [
-            *(logger for logger in loggers if not _is_default_logger(logger, trainer)),
-            MetricsFile(folder),
-        ]
-    if type(io) is TorchCheckpointIO:
-        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-    # As in fit's own validation: one compile serves both, and what a module caches stays usable for training.
-    inference_mode, trainer.validate_loop.inference_mode = trainer.validate_loop.inference_mode, False
-    try:
-        yield checkpoints
-    finally:
-        trainer.validate_loop.inference_mode = inference_mode
-        trainer.callbacks, trainer.loggers, trainer.strategy.checkpoint_io = callbacks, loggers, io
+        checkpoints.forget_run()
+    elif trainer.checkpoint_callbacks:
+        callbacks.append(Checkpoints())
+
+    loggers = [logger for logger in trainer.loggers if not is_default_logger(logger, trainer)]
+    metrics_file = MetricsFile(run.folder) if trainer.loggers else None
+    if metrics_file:
+        loggers.append(metrics_file)
+
+    monitor = Monitor()
+    callbacks += [monitor, Resumable(settings), Recorder(run, monitor, metrics_file)]
+    callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))  # those go last, as in any Trainer
+
+    checkpoint_io = trainer.strategy.checkpoint_io
+    if type(checkpoint_io) is TorchCheckpointIO:
+        checkpoint_io = AtomicCheckpointIO()
+    return trainer_using(trainer, callbacks, loggers, checkpoint_io)
 
 
-def _is_default_checkpoint(callback: Any) -> bool:
+def _is_default_checkpoint(callback: Callback) -> bool:
     if type(callback) is not ModelCheckpoint:
         return False
     default = ModelCheckpoint()
     names = ("dirpath", "filename", "state_key", "save_top_k", "save_last", "save_weights_only")
     return all(getattr(callback, name) == getattr(default, name) for name in names)
-
-
-def _is_default_logger(logger: Any, trainer: Any) -> bool:
-    from lightning.pytorch.trainer.connectors.logger_connector import logger_connector as chooser
-
-    has_board = chooser._TENSORBOARD_AVAILABLE or chooser._TENSORBOARDX_AVAILABLE
-    return (
-        type(logger) is (chooser.TensorBoardLogger if has_board else chooser.CSVLogger)
-        and logger.name == "lightning_logs"
-        and Path(logger.save_dir) == Path(trainer.default_root_dir)
-    )

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lit_jit import HFDatasetDataModule
-from lit_jit.data.hf_datamodule import _deal
+from lit_jit.data.hf_datamodule import deal
 from tests.seeded import given, st
 
 COLUMNS = {
@@ -54,6 +54,6 @@ def test_sources_splits_and_map(tmp_path):
 
 @given(st.integers(3, 40), st.integers(1, 4), st.integers(1, 3), st.booleans())
 def test_ranks_get_as_many_batches_and_no_row_twice(count, size, ranks, shuffle):
-    dealt = [_deal(0, count=count, size=size, place=(rank, ranks), shuffle=shuffle) for rank in range(ranks)]
+    dealt = [deal(0, count=count, batch_size=size, rank=rank, ranks=ranks, shuffle=shuffle) for rank in range(ranks)]
     assert len({len(batches) for batches in dealt}) == 1 and all(batch for batches in dealt for batch in batches)
     assert sorted(row for batches in dealt for batch in batches for row in batch) == list(range(count))

@@ -20,7 +20,7 @@ CHAT = [
 
 def stored(data, role="train"):
     data.setup("fit")
-    table = data._tables[role]
+    table = data.prepared_data.splits[role].table
     return [table[index] for index in range(len(table))]
 
 
@@ -122,7 +122,7 @@ def test_whole_passages_are_held_out(tokenizer):
         for role in ("train", "val")
     )
     assert (len(train), len(val), len(train & val)) == (45, 5, 0)
-    assert sum(map(len, data._tables.values())) == 300
+    assert sum(len(split.table) for split in data.prepared_data.splits.values()) == 300
     assert SquadDataModule(questions(), tokenizer, val_fraction=0).val_dataloader() == []
 
 

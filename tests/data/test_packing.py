@@ -2,10 +2,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 from lit_jit import SFTDataModule, SquadDataModule, sample_path
-from lit_jit.data.rows import Rows
-from lit_jit.data.schedule import Schedule
+from lit_jit.data.packing.rows import Rows
+from lit_jit.data.packing.schedule import Schedule
 from tests.seeded import given, st
 
 
@@ -38,7 +39,7 @@ def test_every_example_survives_packing_once(packing, rows, width, size):
         for at in range(len(row["prompt"]), len(text))
     )
     data = SFTDataModule(rows, Letters(), val_fraction=0, packing=packing, seq_length=width, micro_batch_size=size)
-    found, batches = Counter(), list(data.train_dataloader())
+    found, answers, batches = Counter(), Counter(), list(data.train_dataloader())
     for batch in batches:
         for source, target, weight in zip(
             *(batch[key].tolist() for key in ("sources", "targets", "weights")), strict=True
@@ -47,16 +48,21 @@ def test_every_example_survives_packing_once(packing, rows, width, size):
             seen = [j for j in range(slot + 1) if packing == "padded" or slot < batch["ends"][row, j]]
             assert packing == "padded" or batch["position_ids"][row, seen].tolist() == list(range(len(seen)))
             found[bytes(batch["input_ids"][row, seen].tolist()), target] += weight
+        merged = torch.zeros_like(batch["weights"]).index_add(0, batch["target_entries"], batch["target_weights"])
+        assert torch.equal(merged, batch["weights"])
+        own_targets = batch["targets"][batch["target_entries"]]
+        answers.update(bytes(own_targets[batch["target_examples"] == n].tolist()) for n in range(batch["examples"]))
         assert packing == "padded" or batch["input_ids"].shape == (size, width)
+    assert answers == Counter((row["completion"] + "\1").encode() for row in rows)
     assert found == expected and sum(batch["examples"] for batch in batches) == len(rows)
-    assert sum(batch["tokens"] for batch in batches) == sum(data._schedules["train"].rows.lengths)
+    assert sum(batch["tokens"] for batch in batches) == sum(data.prepared_data.splits["train"].schedule.rows.lengths)
 
 
 @given(st.integers(1, 70), st.integers(1, 3), st.booleans(), st.integers(0, 5))
 def test_steps_hold_the_same_rows_on_any_number_of_ranks(count, ranks, buckets, epoch):
     schedule = Schedule(Rows([[i] for i in range(count)], [i % 7 for i in range(count)]), np.zeros(count, int), buckets)
-    alone = schedule.steps(epoch, size=2 * ranks, place=(0, 1), shuffle=True, seed=0)
-    parts = [schedule.steps(epoch, size=2, place=(rank, ranks), shuffle=True, seed=0) for rank in range(ranks)]
+    alone = schedule.steps(epoch, batch_size=2 * ranks, rank=0, ranks=1, shuffle=True, seed=0)
+    parts = [schedule.steps(epoch, batch_size=2, rank=rank, ranks=ranks, shuffle=True, seed=0) for rank in range(ranks)]
     assert [[row for step in steps for row in step.rows] for steps in zip(*parts, strict=True)] == [
         s.rows for s in alone
     ]
@@ -67,7 +73,7 @@ def test_rows_are_full_and_passages_shared(tokenizer):
     data = SquadDataModule(sample_path(), tokenizer, seq_length=2048, val_fraction=0)
     batches = list(data.train_dataloader())
     laid = sum(batch["tokens"] for batch in batches)
-    assert laid > 0.9 * 2048 * len(batches) and laid < 0.3 * data._tables["train"].lengths.sum()
+    assert laid > 0.9 * 2048 * len(batches) and laid < 0.3 * data.prepared_data.splits["train"].table.lengths.sum()
 
 
 def test_common_header_is_laid_down_once_a_row():

@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from lit_jit import SFTDataModule, SquadDataModule
+from lit_jit.data.cache import code_digest
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, DataError
 from tests.seeded import given, st
 
@@ -119,13 +120,21 @@ def test_files_as_people_save_them(form, tmp_path):
 
 def test_code_pages(tmp_path):
     (tmp_path / "a.csv").write_bytes(CLEAN.encode("cp1252"))
-    with pytest.warns(UserWarning, match="cp1252.*encoding="):
+    with pytest.warns(UserWarning, match="cp1252, which gives 'Café'.*encoding="):
         assert read(tmp_path / "a.csv") == ROWS
     (tmp_path / "a.csv").write_bytes("prompt,completion\n«\xa0café\xa0»,b".encode("cp1252"))
     with pytest.warns(UserWarning, match="cp1252"):
         assert read(tmp_path / "a.csv")[0]["prompt"] == "«\xa0café\xa0»"
     (tmp_path / "a.csv").write_bytes("prompt,completion\nžluť,a".encode("cp1250"))
     assert read(tmp_path / "a.csv", encoding="cp1250")[0]["prompt"] == "žluť"
+    with pytest.raises(DataError, match="line 2: the text is not valid utf-8"):
+        read(tmp_path / "a.csv", encoding="utf-8")
+
+
+def test_notice_shows_what_became_of_utf8_beside_other_bytes(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"prompt,completion\n\xe9,b\n" + "Café,b\n".encode())
+    with pytest.warns(UserWarning, match="read as cp1252, which gives 'CafÃ©'"):
+        assert len(read(tmp_path / "a.csv")) == 2
 
 
 def test_tsv_whose_quotes_are_plain_text(tmp_path):
@@ -170,7 +179,8 @@ def test_sheet_cells_read_as_shown(tmp_path):
         ("a.csv", "prompt,completion\n", "empty"),
         ("a.csv", "", "empty"),
         ("a.csv", "ask,reply\na,b\n", "'ask', 'reply'.*--prompt"),
-        ("a.csv", "prompt,completion\né,b\n".encode() + b"\xe9,b\n", "line 3.*encoding="),
+        ("a.csv", b"prompt,completion\n\x81\x8d,b\n", "neither Unicode nor cp1252.*encoding="),
+        ("a.csv", b"PK\x03\x04\0\0", "not text.*true ending"),
         (
             "a.jsonl",
             '{"prompt": "a", "completion": "b"}\n{"prompt": "a"}',
@@ -237,3 +247,13 @@ def test_edited_file_and_damaged_cache_are_never_served(tmp_path, tokenizer):
     assert first_tokens() == tokenizer.encode("ac") and newest.stat().st_mtime_ns == made
     newest.write_bytes(b"x")
     assert first_tokens() == tokenizer.encode("ac")
+
+
+def test_only_a_change_of_behaviour_makes_a_new_token_cache(tmp_path):
+    def digest(code):
+        (tmp_path / "a.py").write_text(code)
+        return code_digest(tmp_path)
+
+    plain = digest("def f():\n    return 'a'\n")
+    assert digest('"""Module."""\n\n# Why.\ndef f():\n    """What."""\n    return ("a")  # How.\n') == plain
+    assert digest("def f():\n    return 'b'\n") != plain

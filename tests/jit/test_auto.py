@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lit_jit import CompileError, JitConfig, JitTransform
-from tests.helpers import assert_same_state, trainer
+from tests.helpers import assert_same_state, full, trainer
 from tests.jit.zoo import (
     CHEAP,
     VECTORS,
@@ -33,7 +33,7 @@ def compiled_names(transform):
     return [name for module in transform.report.modules if module.graphs for name in module.calls]
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if name != "lstm"])
+@pytest.mark.parametrize("name", [full(name) if name == "t5" else name for name in ZOO if name != "lstm"])
 def test_zoo_under_a_default_trainer(name):
     transform = JitTransform(JitConfig(torch_kwargs=CHEAP))
     with own_warnings() as messages:
@@ -43,7 +43,7 @@ def test_zoo_under_a_default_trainer(name):
     assert report.fallbacks == len(messages) == (name == "wgan-gp")
 
 
-@pytest.mark.parametrize("name", ["flat-cnn", "vae", "distillation"])
+@pytest.mark.parametrize("name", ["flat-cnn", full("vae"), full("distillation")])
 def test_widening_with_thunder(name):
     transform = JitTransform(JitConfig(use_thunder=True, on_error="raise"))
     assert_same_state(fit_zoo(name, transform), fit_zoo(name))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lit_jit import JitConfig, JitTransform
-from tests.helpers import assert_same_state, succeeds, trainer
+from tests.helpers import assert_same_state, full, succeeds, trainer
 from tests.jit.zoo import CHEAP, ZOO, cheap, fit, fit_zoo, loader, stack
 
 BACKENDS = ["torch", "thunder", "onnxruntime"]
@@ -23,7 +23,7 @@ def test_zoo_is_captured_whole(name):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["vit", "llama"])
+@pytest.mark.parametrize("name", [full("vit"), "llama"])
 def test_real_backends_match_eager_and_dump(name, backend, tmp_path):
     transform = JitTransform(JitConfig("@blocks", **{f"use_{backend}": True}, on_error="raise", dump_dir=tmp_path))
     assert_same_state(fit_zoo(name, transform), fit_zoo(name))
@@ -51,7 +51,7 @@ class Late(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-@pytest.mark.parametrize("backend", ["torch", "thunder"])
+@pytest.mark.parametrize("backend", ["torch", full("thunder")])
 def test_stock_layers_built_in_configure_model(backend):
     off, on = JitTransform(JitConfig(use_torch=False)), JitTransform(JitConfig(**{f"use_{backend}": True}))
     eager, compiled = (fit(Late, transform, shapes=[None] * 3) for transform in (off, on))
@@ -169,7 +169,7 @@ def test_stock_encoder_layer_evaluates_a_transposed_input(backend):
     assert transform.report.graphs > 0
 
 
-@pytest.mark.parametrize(("name", "selector"), [("flat-cnn", "norm"), ("vae", "@auto")])
+@pytest.mark.parametrize(("name", "selector"), [("flat-cnn", "norm"), full("vae", "@auto")])
 @pytest.mark.filterwarnings("ignore:JitTransform")
 def test_onnxruntime_trains_batch_norm_and_draws_torchs_normal_numbers(name, selector):
     transform = JitTransform(JitConfig(selector, use_onnxruntime=True, on_error="raise"))

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lit_jit import JitConfig, JitTransform
-from tests.helpers import QUIET, assert_same_state, succeeds, trainer
+from tests.helpers import QUIET, assert_same_state, full, succeeds, trainer
 from tests.jit.two_ranks import wide
 from tests.jit.zoo import VECTORS, ZOO, Block, Task, cheap, fit, fit_zoo, loader, stack
 
@@ -298,7 +298,9 @@ trainer:
     assert all_compiled(cli.trainer.callbacks[0])
 
 
-@pytest.mark.parametrize(("strategy", "selector"), [("ddp", "@step"), ("ddp_spawn", "@auto"), ("fsdp2", "@auto")])
+@pytest.mark.parametrize(
+    ("strategy", "selector"), [("ddp", "@step"), full("ddp_spawn", "@auto"), full("fsdp2", "@auto")]
+)
 def test_two_ranks(strategy, selector, tmp_path):
     succeeds("-m", "tests.jit.two_ranks", strategy, tmp_path, selector)
     expected = fit(wide, shapes=[VECTORS] * 4, accumulate_grad_batches=2)

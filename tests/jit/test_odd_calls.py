@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from lit_jit import JitConfig, JitTransform
 from lit_jit.jit.advice import about_recompile
-from tests.helpers import assert_same_state, succeeds, trainer
+from tests.helpers import assert_same_state, full, succeeds, trainer
 from tests.jit.zoo import VECTORS, Block, Task, cheap, fit, fit_zoo, loader, own_warnings, stack
 
 EAGER = {"backend": "eager"}
@@ -147,7 +147,7 @@ def test_data_parallel_replica_runs_its_own_weights():
     torch.testing.assert_close(replica(x), other(x))
 
 
-@pytest.mark.parametrize("first", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize("first", [full("lightning.pytorch"), "pytorch_lightning"])
 def test_importing_changes_no_logger(first):
     script = f"""
 import logging
@@ -159,7 +159,7 @@ package.Trainer(callbacks=JitTransform())
     assert "GPU available" not in succeeds("-c", script).stderr
 
 
-@pytest.mark.parametrize("precision", ["64-true", "bf16-true", "16-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["64-true", full("bf16-true"), full("16-true"), "bf16-mixed"])
 @pytest.mark.parametrize(("name", "selector"), [("resnet", "@blocks"), ("flat-cnn", "@step")])
 def test_verify_in_any_precision(name, selector, precision):
     transform = cheap(selector, verify=True, on_error="raise")

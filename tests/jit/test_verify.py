@@ -3,8 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from lit_jit import JitConfig, JitTransform
-from tests.helpers import assert_same_state
+from lit_jit import JitConfig, JitReport, JitTransform
+from lit_jit.jit.report import ModuleReport
+from tests.helpers import assert_same_state, full
 from tests.jit import zoo
 from tests.jit.zoo import cheap, fit, fit_zoo, stack
 
@@ -31,7 +32,9 @@ def test_wrong_backend_is_caught(backend, word, dropout, precision):
 
 @pytest.mark.filterwarnings("ignore:JitTransform.*no graph")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("name", ["mlp", "resnet", "vit", "lstm", "gan", "bert", "llama", "llama-checkpointed"])
+@pytest.mark.parametrize(
+    "name", ["mlp", "resnet", full("vit"), "lstm", full("gan"), full("bert"), "llama", full("llama-checkpointed")]
+)
 def test_no_false_alarm_and_no_trace_left(name, precision, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its bf16 LSTM needs a CPU with native bf16
     # Inductor's decompositions, and so its rounding and its own dropout masks.
@@ -49,4 +52,22 @@ def test_inductors_own_random_numbers_raise_no_alarm():
     expected = fit_zoo("mlp", JitTransform(JitConfig(**own)), dropout=0.5)
     assert_same_state(fit_zoo("mlp", transform, dropout=0.5), expected, 0)
     assert transform.report.modules[0].verify["result"] == "matches eager with dropout off"
-    assert transform.report.to_dict()["verify"]["speedup"] > 0 and "pays for itself" in str(transform.report)
+    assert transform.report.to_dict()["verify"]["speedup"] > 0 and "x eager speed" in str(transform.report)
+
+
+@pytest.mark.parametrize(
+    ("compiled_seconds", "sentence"),
+    [
+        (0.5, "2.00x eager speed; compiling pays for itself at step 20."),
+        (2.0, "0.50x eager speed; compiling never pays"),
+    ],
+)
+def test_break_even_step(compiled_seconds, sentence):
+    module = ModuleReport("Block", "inductor", compile_seconds=10.0)
+    module.verify = {
+        "result": "matches eager",
+        "eager_seconds": 1.0,
+        "compiled_seconds": compiled_seconds,
+        "calls_per_step": 1,
+    }
+    assert sentence in str(JitReport(modules=[module]))

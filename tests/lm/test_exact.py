@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lit_jit import CausalLM, LoRA, SquadDataModule, optim
-from tests.helpers import flat_gradient, own_loss, pairs, questions, tiny_model, trainer
+from tests.helpers import flat_gradient, full, own_loss, pairs, questions, tiny_model, trainer
 from tests.jit.zoo import cheap
 
 ROWS = questions()
@@ -66,7 +66,7 @@ def one_step(module, data, *callbacks):
         def on_train_batch_end(self, runner, *args):
             self.loss = runner.callback_metrics.get("train_loss")
 
-    module._optim, keep = optim.pytorch_sgd_with_flat_lr(lr=0.0), Keep()
+    module.optim_spec, keep = optim.pytorch_sgd_with_flat_lr(lr=0.0), Keep()
     trainer(accumulate_grad_batches=100, limit_val_batches=0, callbacks=[keep, *callbacks]).fit(module, data)
     return keep.loss, flat_gradient(module.model)
 
@@ -92,7 +92,7 @@ def test_architectures_run_shared_and_exact(kind, tokenizer):
     model, data = tiny_model(kind, **copy.deepcopy(settings)), data_for(tokenizer)
     expected = reference(model, tokenizer)
     assert_exact(one_step(module := CausalLM(model), data), expected)
-    assert data._packing == "shared" and module._verdict.decodes
+    assert data.prepared_data.packing == "shared" and module._packing_check.support.decodes
     for name, value in switches.items():
         other = reference(tiny_model(kind, **copy.deepcopy(settings) | {name: value}), tokenizer)
         assert (other[1] - expected[1]).norm() > 1e-3 * expected[1].norm(), f"{name} does not matter here"
@@ -135,7 +135,7 @@ def test_weights(tokenizer):
     assert_exact(one_step(CausalLM(model), data_for(tokenizer, rows, weight_column="w")), expected)
 
 
-@pytest.mark.parametrize("selector", [None, "@blocks", ""])
+@pytest.mark.parametrize("selector", [None, "@blocks", full("")])
 @pytest.mark.parametrize("options", [{"activation_checkpointing": True}, {"attention": "sdpa"}, {"peft": LoRA(rank=2)}])
 def test_compiled_checkpointed_and_adapted(options, selector, tokenizer):
     module = CausalLM(tiny_model(tie_word_embeddings=True), **options)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from lit_jit.data.batches import lay_out
-from lit_jit.lm.tiled import tiled_attention
+from lit_jit.data.packing.batches import lay_out
+from lit_jit.lm.attention.tiled import tiled_attention
 from tests.seeded import given, st
 
 
@@ -16,10 +16,10 @@ def forest(rng, rows, width):
             parent, count = sequences[rng.integers(len(sequences))], min(rng.integers(1, 90), room)
             sequences.append(np.concatenate([parent[: rng.integers(120)], rng.integers(9, size=count, dtype=np.int32)]))
             room -= count
-        layout, slots = lay_out(sequences[1:], width, share=True)
-        layouts.append(layout)
-        paths += [torch.from_numpy(path + row * width) for path in slots]
-    _, positions, ends = torch.from_numpy(np.stack(layouts, axis=1))
+        laid = lay_out(sequences[1:], width, share=True)
+        layouts.append([laid.positions, laid.ends])
+        paths += [torch.from_numpy(path + row * width) for path in laid.paths]
+    positions, ends = torch.from_numpy(np.stack(layouts, axis=1))
     return ends, positions, paths
 
 

@@ -3,9 +3,10 @@ import json
 
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
 
 from lit_jit import CausalLM, SFTDataModule, SquadDataModule
-from lit_jit.lm.scoring import SQUAD_METRICS, squad_prediction
+from lit_jit.data.layouts.squad import SQUAD_METRICS, squad_prediction
 from tests.helpers import own_loss, pairs, questions, tiny_model, trainer
 from tests.lm.test_exact import EITHER, SHARED
 
@@ -91,3 +92,14 @@ def test_remote_code_runs_only_on_request(tmp_path, monkeypatch):
 def test_tokenizer_larger_than_the_model(tokenizer):
     with pytest.raises(ValueError, match="100 embeddings"):
         trainer().fit(CausalLM(tiny_model(vocab_size=100), tokenizer), SquadDataModule(ROWS))
+
+
+def test_lightning_cli_builds_the_model_and_the_data(saved, tmp_path):
+    (tmp_path / "a.yaml").write_text(f"""
+trainer: {{max_steps: 1, logger: false, enable_checkpointing: false, limit_val_batches: 0, accelerator: cpu}}
+model: {{model: {saved / "model"}, tokenizer: {saved / "model"}, peft: {{rank: 2}}}}
+data: {{source: {saved / "data.jsonl"}, val_source: [{{prompt: a, completion: b}}], seq_length: 256}}
+""")
+    cli = LightningCLI(CausalLM, SFTDataModule, args=["--config", str(tmp_path / "a.yaml")], run=False)
+    cli.trainer.fit(cli.model, datamodule=cli.datamodule)
+    assert cli.trainer.global_step == 1 and cli.model.model.active_peft_config.r == 2

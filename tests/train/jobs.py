@@ -68,11 +68,19 @@ def weights(folder):
     return load_file(Path(folder, "model/model.safetensors"))
 
 
+def _stall_in_a_checkpoint(folder, step):
+    """Waits to be killed, with the file not yet under its name."""
+    if step in steps_run(folder) and any(folder.glob("checkpoints/.*.partial")):
+        Path(f"{folder}.stalled").touch()
+        time.sleep(240)
+
+
 def _rank(env, folder, options):
     os.environ |= env
     torch.set_num_threads(1)
-    sync = os.fsync
-    os.fsync = lambda descriptor: (time.sleep(0.02), sync(descriptor))  # long enough to be killed in
+    if step := options.pop("stall_write_after", None):
+        os.fsync = lambda descriptor: _stall_in_a_checkpoint(folder, step)
+    lit_jit.train.recorder.plot_curves = lambda folder: None
     job(folder, **options)
 
 
@@ -82,15 +90,18 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def start(folder, devices=1, **options):
+def forked(target, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama", "matplotlib.figure", "peft"])
+    context.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama", "peft"])
+    process = context.Process(target=target, args=arguments)
+    process.start()
+    return process
+
+
+def start(folder, devices=1, **options):
     shared = {"MASTER_PORT": free_port(), "WORLD_SIZE": str(devices), "NODE_RANK": "0"}
     envs = [shared | {"LOCAL_RANK": str(rank)} if devices > 1 else {} for rank in range(devices)]
-    ranks = [context.Process(target=_rank, args=(env, folder, options | {"devices": devices})) for env in envs]
-    for process in ranks:
-        process.start()
-    return ranks
+    return [forked(_rank, env, folder, options | {"devices": devices}) for env in envs]
 
 
 def finish(ranks, status=0):

@@ -5,7 +5,7 @@ import torch
 
 from lit_jit import LoRA, SquadDataModule
 from lit_jit.optim import pytorch_sgd_with_flat_lr
-from tests.helpers import assert_same_state, own_loss, pairs, questions, tiny_model
+from tests.helpers import assert_same_state, full, own_loss, pairs, questions, tiny_model
 from tests.train.jobs import ROWS, finish, job, start, weights
 
 SGD = pytorch_sgd_with_flat_lr(lr=0.1, wd=0)
@@ -41,7 +41,7 @@ def alone(tmp_path_factory, tokenizer):
     [
         {"accumulate_grad_batches": 4},
         {"devices": 2, "accumulate_grad_batches": 2, "compiled": True},
-        {"devices": 2, "data": {"micro_batch_size": 2}, "use_distributed_sampler": False},
+        full({"devices": 2, "data": {"micro_batch_size": 2}, "use_distributed_sampler": False}),
         {"devices": 2, "accumulate_grad_batches": 2, "fsdp": True, "compiled": True},
     ],
     ids=["accumulation", "ddp", "ddp without sampler", "fsdp2"],
@@ -56,6 +56,7 @@ def test_any_split_of_the_global_batch_gives_the_same_run(split, alone, tmp_path
     assert (actual["jit"]["graphs"] > 0) == ("compiled" in split) and not actual["jit"]["fallbacks"]
 
 
+@pytest.mark.full
 def test_lora_under_fsdp2_resumes_and_exports_whole(tmp_path):
     options = {"optim": SGD, "peft": LoRA(rank=2), "devices": 2, "resume": True, "max_epochs": -1}
     finish(start(tmp_path / "ddp", max_steps=4, **options))

@@ -2,6 +2,7 @@ import csv
 import json
 import math
 import os
+import threading
 
 import fiddle as fdl
 import lightning as L
@@ -12,8 +13,8 @@ from lightning.pytorch.loggers import CSVLogger
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lit_jit import CausalLM, HFDatasetDataModule, LoRA, SquadDataModule, finetune, optim
-from lit_jit.train.checkpoint_files import saved_in
+from lit_jit import CausalLM, Checkpoints, HFDatasetDataModule, LoRA, SquadDataModule, finetune, optim
+from lit_jit.train.checkpointing.files import saved_in
 from tests.helpers import assert_same_state, questions, succeeds, tiny_model, trainer
 from tests.jit.zoo import Task, cheap, loader, stack
 from tests.train.jobs import ADAM, ROWS, job, steps_run, weights
@@ -29,6 +30,7 @@ def vectors():
     return HFDatasetDataModule.from_dict({"x": torch.ones(6, 8).tolist()}, "train")
 
 
+@pytest.mark.plots
 def test_run_folder(tmp_path):
     folder = job(tmp_path / "run", compiled=True, max_epochs=2)
     summary, config = (json.loads((folder / name).read_text()) for name in ("summary.json", "config.json"))
@@ -62,6 +64,7 @@ def test_run_folder(tmp_path):
         job(folder)
 
 
+@pytest.mark.plots
 def test_any_module_with_nothing_switched_on(tmp_path):
     module, runner = OnColumns(stack()), trainer()
     start = module.model[0].weight.clone()
@@ -152,19 +155,30 @@ def test_checkpoints_by_time(tmp_path):
     assert [path.name for path in saved_in(folder / "checkpoints")] == ["step-00000001.ckpt", "step-00000002.ckpt"]
 
 
-@pytest.mark.parametrize("poisoned", ["loss", "gradient"])
-def test_nothing_that_is_not_finite_is_saved(poisoned, tmp_path):
-    class Poison(L.Callback):
-        def on_train_batch_start(self, runner, module, batch, batch_idx):
-            if batch_idx == 2 and poisoned == "loss":
-                batch["weights"][0] = torch.inf
+class InfiniteLoss(L.Callback):
+    """The gradients stay finite, so only the guard on the loss can notice."""
 
-        def on_after_backward(self, runner, module):
-            if runner.global_step == 2:
-                module.model.lm_head.weight.grad[0] = torch.nan
+    def on_train_batch_start(self, runner, module, batch, batch_idx):
+        if batch_idx == 2:
+            batch["weights"][0] = torch.inf
 
-    with pytest.raises(FloatingPointError, match="finite.*Lower the learning rate"):
-        job(tmp_path / "run", Poison(), saving={"every_n_steps": 1})
+    def on_after_backward(self, runner, module):
+        if runner.global_step == 2:
+            module.zero_grad(set_to_none=False)
+
+
+class NanGradient(L.Callback):
+    def on_after_backward(self, runner, module):
+        if runner.global_step == 2:
+            module.model.lm_head.weight.grad[0] = torch.nan
+
+
+@pytest.mark.parametrize(
+    ("poison", "message"), [(InfiniteLoss, "The loss was not finite"), (NanGradient, "weight is no longer finite")]
+)
+def test_nothing_that_is_not_finite_is_saved(poison, message, tmp_path):
+    with pytest.raises(FloatingPointError, match=f"{message}.*Lower the learning rate"):
+        job(tmp_path / "run", poison(), saving={"every_n_steps": 1})
     assert (
         saved_in(tmp_path / "run/checkpoints")[-1].name == "step-00000002.ckpt"
         and not (tmp_path / "run/model").exists()
@@ -221,6 +235,7 @@ def test_hooks_that_are_written_for_one_fit_run_once():
     assert calls == ["fit", "build", "teardown"] and summary["after"]["val_loss"] < summary["before"]["val_loss"]
 
 
+@pytest.mark.full
 def test_spawned_ranks(tmp_path):
     script = "from tests.train.jobs import *; job(%r, compiled=True, devices=2, strategy='ddp_spawn', max_steps=2)"
     succeeds("-c", script % str(tmp_path / "run"), env=os.environ | {"OMP_NUM_THREADS": "1"})
@@ -242,6 +257,23 @@ def test_best_score_inside_an_accumulation_window_is_exported(tmp_path):
     options = {"accumulate_grad_batches": 4, "val_check_interval": 9, "saving": {"export": "best"}}
     summary = json.loads(((folder := job(tmp_path / "run", **options)) / "summary.json").read_text())
     assert summary["after"]["val_loss"] == pytest.approx(min(column(folder, "val_loss")[:-1]))
+
+
+def test_a_later_fit_leaves_the_runs_metrics_alone():
+    saver, options = Checkpoints(every_n_steps=1), {"enable_checkpointing": True, "log_every_n_steps": 1}
+    folder = finetune(OnColumns(stack()), vectors(), trainer(callbacks=[saver], logger=True, **options))
+    logged = (folder / "metrics.csv").read_bytes()
+    trainer(callbacks=[saver], **options).fit(OnColumns(stack()), vectors())
+    assert (folder / "metrics.csv").read_bytes() == logged
+
+
+def test_a_checkpoint_that_cannot_be_pickled_is_not_blamed_on_the_disk():
+    class Holds(OnColumns):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["lock"] = threading.Lock()
+
+    with pytest.raises(TypeError, match="cannot pickle"):
+        finetune(Holds(stack()), vectors(), trainer(enable_checkpointing=True))
 
 
 def test_overfit_batches(tmp_path):

@@ -1,8 +1,9 @@
 import torch
 
 from lit_jit import SquadDataModule
-from lit_jit.lm.attention import Tree
-from lit_jit.lm.forward import summed_loss
+from lit_jit.lm.attention.tree import Tree
+from lit_jit.lm.forward import batch_loss
+from lit_jit.lm.objectives import CrossEntropy
 from lit_jit.train.hardware import _recompute_pointwise
 from tests.helpers import flat_gradient, questions, tiny_model
 
@@ -19,7 +20,9 @@ def step(tokenizer):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        loss = summed_loss(model, batch, Tree(batch["ends"], batch["position_ids"], "tiled"), False)
+        loss = batch_loss(
+            model, CrossEntropy(), batch, Tree(batch["ends"], batch["position_ids"], "tiled"), False
+        ).total
     with torch.profiler.profile() as profile:
         loss.backward()
     work = {event.key: event.count for event in profile.key_averages() if event.key in ("aten::mm", "aten::bmm")}

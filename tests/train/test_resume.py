@@ -4,6 +4,7 @@ import random
 import resource
 import signal
 import time
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -11,8 +12,8 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lit_jit import CausalLM, HFDatasetDataModule, SquadDataModule, finetune, optim
-from lit_jit.train.checkpoint_files import saved_in
-from tests.helpers import assert_same_state, questions, tiny_model, trainer
+from lit_jit.train.checkpointing.files import saved_in
+from tests.helpers import assert_same_state, full, questions, tiny_model, trainer
 from tests.jit.zoo import Task, stack
 from tests.train.jobs import ROWS, finish, job, start, steps_run, wait_for, weights
 
@@ -37,27 +38,29 @@ def last_saved(folder):
     )
 
 
-@pytest.mark.parametrize("extra", [{}, {"compiled": True}, {"devices": 2}, {"devices": 2, "fsdp": True}], ids=str)
+@pytest.mark.parametrize(
+    "extra", [{}, full({"compiled": True}), full({"devices": 2}), full({"devices": 2, "fsdp": True})], ids=str
+)
 def test_killed_runs_resume_to_the_same_bits(extra, tmp_path, request):
     finish(start(whole := tmp_path / "whole", **RUN | extra))
-    total, rng, points = steps_run(whole)[-1], random.Random(0), []
+    total, rng = steps_run(whole)[-1], random.Random(0)
     for number in range(max(request.config.getoption("kills") // (5 if extra else 1), 1)):
-        ranks, step = start(folder := tmp_path / str(number), **RUN | extra), rng.randint(3, total - 3)
-        wait_for(lambda: step in steps_run(folder), ranks)  # noqa: B023
-        if number % 3 == 0:
-            wait_for(lambda: any((folder / "checkpoints").glob(".*.partial")), ranks)
+        folder, step, in_a_write = tmp_path / str(number), rng.randint(3, total - 3), number % 3 == 0
+        ranks = start(folder, **RUN | extra, stall_write_after=step if in_a_write else None)
+        if in_a_write:
+            wait_for(Path(f"{folder}.stalled").exists, ranks)
         else:
+            wait_for(lambda: step in steps_run(folder), ranks)  # noqa: B023
             time.sleep(rng.uniform(0, 0.05))
         for process in ranks:
             process.kill()
             process.join()
-        saved, done, writing = last_saved(folder), len(steps_run(folder)), any(folder.glob("checkpoints/.*.partial"))
+        assert any(folder.glob("checkpoints/.*.partial")) or not in_a_write
+        saved, done = last_saved(folder), len(steps_run(folder))
         finish(start(folder, **RUN | extra))
         assert steps_run(folder)[done:] == list(range(saved + 1, total + 1))
         assert_same_run(folder, whole)
-        points.append((saved % (total // 3) != 0, writing))
-    mid_epoch, in_write = map(sum, zip(*points, strict=True))
-    print(f"{len(points)} kills: {mid_epoch} resumed mid-epoch, {in_write} hit a write")
+        assert not any(folder.glob("checkpoints/.*.partial"))
 
 
 class Crash(L.Callback):
@@ -73,8 +76,8 @@ class Crash(L.Callback):
     "variant",
     [
         {},
-        {"max_epochs": -1, "max_steps": 13},
-        {"max_epochs": -1, "max_steps": 13, "limit_val_batches": 0},
+        full({"max_epochs": -1, "max_steps": 13}),
+        full({"max_epochs": -1, "max_steps": 13, "limit_val_batches": 0}),
         {"max_epochs": -1, "max_steps": 13, "validate_every": 3},
     ],
     ids=str,
@@ -98,7 +101,7 @@ def test_more_steps_and_more_epochs(tmp_path):
     assert steps_run(tmp_path / "parts") == steps_run(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("number", "devices"), [(signal.SIGTERM, 2), (signal.SIGINT, 1)])
+@pytest.mark.parametrize(("number", "devices"), [(signal.SIGTERM, 2), full(signal.SIGINT, 1)])
 def test_signal_leaves_a_checkpoint_at_a_step_boundary(number, devices, tmp_path):
     import os
 
@@ -156,15 +159,19 @@ def test_failed_write_is_an_error_and_keeps_the_last_checkpoint(fault, tmp_path)
         def on_train_batch_start(self, runner, *args):
             if runner.global_step == 3 and fault == "full":
                 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-            elif runner.global_step == 3:  # root ignores permissions, but cannot open a folder as a file
-                (folder / "checkpoints/.step-00000004.ckpt.partial").mkdir(exist_ok=True)
+            elif runner.global_step == 3 and not (folder / "aside").exists():
+                # root ignores permissions, but cannot write into a file as into a folder
+                (folder / "checkpoints").rename(folder / "aside")
+                (folder / "checkpoints").touch()
 
     try:
         with pytest.raises(OSError, match="step-00000004.ckpt could not be written"):
             job(folder, Spoil(), **RUN)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert last_saved(folder) == 2
+    kept = folder / ("checkpoints" if fault == "full" else "aside")
+    assert [path.name for path in kept.iterdir()] == ["step-00000002.ckpt"]
+    assert torch.load(kept / "step-00000002.ckpt", weights_only=True)["global_step"] == 2
 
 
 def test_plain_fit_resumes_from_lightnings_own_checkpoints(tmp_path, tokenizer):

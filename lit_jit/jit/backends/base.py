@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch.fx import GraphModule
 
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.report import ModuleReport
+
+Value = TypeVar("Value")
 
 
 class Sink(Protocol):
@@ -28,23 +30,24 @@ class Backend(ABC):
     """Turns Dynamo's graphs into callables, for one group of equal modules."""
 
     name: str
-    dynamo_options: dict[str, Any]  # for torch.compile, such as `dynamic`
+    dynamo_options: dict  # for torch.compile, such as `dynamic`
     generalises = False  # whether it is known to take a size that varies, and the user has left that to Dynamo
     takes_counters = True  # whether one graph can serve every value of an integer such as `batch_idx`
 
     def __init__(self, config: JitConfig, sink: Sink) -> None:
-        self.config, self.sink = config, sink
+        self.config = config
+        self.sink = sink
 
     @classmethod  # noqa: B027
     def check(cls, config: JitConfig) -> None:
         """Raise JitConfigError for options that cannot work."""
 
     @abstractmethod
-    def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def compile(self, graph: GraphModule, inputs: list) -> Callable:
         """A callable that computes `graph` and supports autograd. Raise if that cannot be built."""
 
 
-def with_strides(value: Any, traced: Any) -> Any:
+def with_strides(value: Value, traced: Value) -> Value | torch.Tensor:
     """`value` laid out as it was when traced, since the code after it was compiled for those strides."""
     if not isinstance(value, torch.Tensor) or not isinstance(traced, torch.Tensor):
         return value

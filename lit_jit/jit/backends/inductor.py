@@ -4,7 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch.fx import GraphModule
@@ -15,6 +15,7 @@ from lit_jit.jit.backends.scatter import is_faster_on_one_thread
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import JitConfigError, brief
 
+_FOR_THE_COMPILER = ("backend", "mode", "options")  # the rest of `torch_kwargs` is for Dynamo
 _CPU_DEFAULTS = {
     # Eager's generator is the faster one, and a backward that runs eagerly finds the same masks.
     "fallback_random": True,
@@ -23,12 +24,23 @@ _CPU_DEFAULTS = {
 }
 
 
+class _Compiler(Protocol):
+    """The object that torch.compile would call. It has no public name, and we must wrap it to count graphs."""
+
+    compiler_name: str
+    config: dict  # inductor's only
+
+    def __call__(self, graph: GraphModule, inputs: list, /) -> Callable: ...
+
+
 class TorchBackend(Backend):
     def __init__(self, config: JitConfig, sink: Sink) -> None:
         super().__init__(config, sink)
         self._compiler = _compiler(config.torch_kwargs)
         self.name = self._compiler.compiler_name
-        self.dynamo_options = {k: v for k, v in config.torch_kwargs.items() if k not in ("backend", "mode", "options")}
+        self.dynamo_options = {
+            name: value for name, value in config.torch_kwargs.items() if name not in _FOR_THE_COMPILER
+        }
         self.generalises = self.name in ("inductor", "aot_eager") and self.dynamo_options.get("dynamic") is None
 
     @classmethod
@@ -43,7 +55,7 @@ class TorchBackend(Backend):
         except RuntimeError as error:
             raise JitConfigError(f"torch.compile refuses torch_kwargs={config.torch_kwargs}: {brief(error)}") from None
 
-    def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def compile(self, graph: GraphModule, inputs: list) -> Callable:
         if self.name == "inductor" and torch.__version__ < "2.13" and any(map(_clamps_a_float, graph.graph.nodes)):
             raise NotImplementedError("before torch 2.13 it truncates min() and max() of a changing Python float")
         compiler = self._compiler
@@ -64,7 +76,8 @@ class TorchBackend(Backend):
             if path := self.sink.dump_path(f"inductor{next(parts)}.py"):
                 path.write_text(code, encoding="utf-8")
 
-        before, GraphLowering.save_output_code = GraphLowering.save_output_code, save
+        before = GraphLowering.save_output_code
+        GraphLowering.save_output_code = save
         try:
             yield
         finally:
@@ -75,12 +88,11 @@ def _clamps_a_float(node: torch.fx.Node) -> bool:
     return node.target in (torch.sym_min, torch.sym_max) and isinstance(node.meta.get("example_value"), torch.SymFloat)
 
 
-def _compiler(kwargs: dict[str, Any]) -> Any:
-    """The object that torch.compile would call. It has no public name, and we must wrap it to count graphs."""
+def _compiler(kwargs: dict) -> _Compiler:
     backend, mode, options, dynamic = (kwargs.get(key) for key in ("backend", "mode", "options", "dynamic"))
     if backend in (None, "inductor"):
-        return torch._TorchCompileInductorWrapper(mode, options, dynamic)
-    return torch._TorchCompileWrapper(backend, mode, options, dynamic)
+        return torch._TorchCompileInductorWrapper(mode, options, dynamic)  # noqa: SLF001
+    return torch._TorchCompileWrapper(backend, mode, options, dynamic)  # type: ignore[return-value]  # noqa: SLF001
 
 
 def uses_cuda_graphs(config: JitConfig) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import onnxruntime
 import torch
@@ -23,7 +22,7 @@ aten = torch.ops.aten
 # Their backward operators have no ONNX form, or their ONNX form lacks the outputs that backward needs.
 _ALSO_DECOMPOSED = [aten.native_layer_norm, aten.native_group_norm, aten.native_dropout]
 # ONNX's own batch norm would come out in its form for inference.
-_ALSO_DECOMPOSED += [aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional]
+_ALSO_DECOMPOSED += [aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional]  # noqa: SLF001
 _DRAWS: dict[object, Callable[..., Tensor]] = {
     aten.rand.default: torch.rand,
     aten.rand_like.default: torch.rand,
@@ -37,7 +36,7 @@ class OnnxRuntimeBackend(Backend):
     dynamo_options = {"dynamic": False}
     takes_counters = False
 
-    def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def compile(self, graph: GraphModule, inputs: list) -> Callable:
         compiler = aot_autograd(
             fw_compiler=partial(_to_session, dump=self.sink.dump_path("forward.onnx")),
             bw_compiler=partial(_to_session, dump=self.sink.dump_path("backward.onnx")),
@@ -47,10 +46,10 @@ class OnnxRuntimeBackend(Backend):
             return compiler(graph, inputs)
 
 
-def _to_session(graph: GraphModule, inputs: list[Tensor], dump: Path | None) -> Callable[..., Any]:
+def _to_session(graph: GraphModule, inputs: list[Tensor], dump: Path | None) -> Callable:
     if any(value.device.type != "cpu" for value in inputs):
         raise NotImplementedError("the ONNX Runtime backend runs on the CPU only")
-    results: list[Any] = list(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+    results: list = list(graph.graph.output_node().args[0])  # type: ignore[arg-type]
     sources = list(graph.graph.find_nodes(op="placeholder"))
     computed = list(dict.fromkeys(node for node in results if node is not None and node not in sources))
     random = _lift_random(graph := _with_outputs(graph, computed))

@@ -45,7 +45,7 @@ def compile_in_pieces(source: GraphModule, compile_piece: Callable[[GraphModule]
         if not node.op.startswith("call"):
             continue
         if not autocast_depth:  # Thunder hands an autocast region to inductor, which needs it whole
-            if node.target is torch._C._set_grad_enabled:
+            if node.target is torch._C._set_grad_enabled:  # noqa: SLF001
                 gradients = bool(node.args[0])
                 graph.graph.erase_node(node)
                 is_cut = True
@@ -81,11 +81,11 @@ def changes_an_input(node: Node, made_here: Collection[Node]) -> bool:
     """Whether `node` writes to a tensor that needs gradients and that comes from outside, or to a view of one."""
     target = node.args[0] if node.args else None
     tensor = _value(target)
-    if tensor is None or not tensor.requires_grad or not tensor._version:
+    if tensor is None or not tensor.requires_grad or not tensor._version:  # noqa: SLF001
         return False
     if node.target is not operator.setitem and _value(node) is not tensor:
         return False
-    base = tensor if tensor._base is None else tensor._base
+    base = tensor if tensor._base is None else tensor._base  # noqa: SLF001
     while isinstance(target, Node) and target in made_here:
         sources = (source for source in target.all_input_nodes if _shows(source, base))
         target = next(sources, None)
@@ -96,7 +96,7 @@ def writes_through_data(node: Node) -> bool:
     """As in `weight.data.clamp_(...)` or `weight.data = ...`."""
     name = getattr(node.target, "__name__", node.target)
     value = _value(node)
-    return name == "set_" or (name == "_get_data_attr" and value is not None and value._version > 0)
+    return name == "set_" or (name == "_get_data_attr" and value is not None and value._version > 0)  # noqa: SLF001
 
 
 def _shows(node: Node, base: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ import time
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import NoReturn
 from unittest.mock import patch
 
 import torch
@@ -25,11 +25,11 @@ _REMOVED_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename
 
 
 @functools.cache
-def import_thunder() -> Any:
+def import_thunder() -> types.ModuleType:
     """Thunder's import lists tensor methods that torch has since removed. Lend it stand-ins for that long."""
 
-    def stand_in(name: str) -> Callable[..., Any]:
-        def method(*args: Any, **kwargs: Any) -> Any:
+    def stand_in(name: str) -> Callable:
+        def method(*args: object, **kwargs: object) -> NoReturn:
             raise NotImplementedError(f"torch has removed Tensor.{name}")
 
         method.__name__ = name
@@ -69,14 +69,14 @@ class ThunderBackend(Backend):
         except (TypeError, ValueError, RuntimeError) as error:
             raise JitConfigError(f"Thunder refuses thunder_kwargs={config.thunder_kwargs}: {brief(error)}") from None
 
-    def compile(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def compile(self, graph: GraphModule, inputs: list) -> Callable:
         if any(map(writes_through_data, graph.graph.nodes)):
             raise NotImplementedError("it would lose a write through `.data`; use `with torch.no_grad():` there")
         numbers = itertools.count()
         with outside_checkpoints():  # Thunder tries operators out, and they save tensors
             return compile_in_pieces(graph, lambda piece: self._compile_piece(piece, inputs, numbers))
 
-    def _compile_piece(self, graph: GraphModule, inputs: list[Any], numbers: Iterator[int]) -> nn.Module:
+    def _compile_piece(self, graph: GraphModule, inputs: list, numbers: Iterator[int]) -> nn.Module:
         options = dict(self.config.thunder_kwargs)
         if self.config.profile_thunder and any(getattr(value, "is_cuda", False) for value in inputs):
             from thunder.dev_utils.nvtx_profile_transform import NvtxProfileTransform
@@ -105,17 +105,19 @@ class ThunderBackend(Backend):
 class _Region(nn.Module):
     """One part of a graph that Thunder runs. Thunder compiles it at its first call, not in `compile`."""
 
-    def __init__(self, name: str, jitted: Any, source: GraphModule, backend: Backend) -> None:
+    def __init__(self, name: str, jitted: Callable, source: GraphModule, backend: Backend) -> None:
         super().__init__()
         self.jitted = jitted
         self.source = source
-        self.sink, self.profile = backend.sink, backend.config.profile_thunder
+        self.sink = backend.sink
+        self.profile = backend.config.profile_thunder
         self.label = f"graph{self.sink.report.graphs}.{name}"
         self.dump = self.sink.dump_path(f"{name}.py")
-        self.compiles, self.failed = 0, False
+        self.compiles = 0
+        self.failed = False
         self.traced = tree_map(lambda node: node.meta.get("example_value"), source.graph.output_node().args[0])
 
-    def forward(self, *args: Any) -> Any:
+    def forward(self, *args: object) -> object:
         if not self.compiles:
             self._compile(args)
         if self.failed:
@@ -131,7 +133,8 @@ class _Region(nn.Module):
 
     def _compile(self, args: tuple) -> None:
         """Compile without running, so that a failure repeats no side effect."""
-        thunder, start = import_thunder(), time.perf_counter()
+        thunder = import_thunder()
+        start = time.perf_counter()
         self.compiles = 1
         try:
             entry, *_ = thunder.compile_data(self.jitted).get_computation_and_inputs(*args)
@@ -144,7 +147,7 @@ class _Region(nn.Module):
                 self.dump.write_text("\n\n".join(map(str, traces)), encoding="utf-8")
         self.sink.report.compile_seconds += time.perf_counter() - start
 
-    def _profiled(self, args: tuple) -> Any:
+    def _profiled(self, args: tuple) -> object:
         start = time.perf_counter()
         with torch.profiler.record_function(f"thunder::{self.label}"):
             output = self.jitted(*args)

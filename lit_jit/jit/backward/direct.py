@@ -30,7 +30,7 @@ class Direct:
         self._outputs = (position,)
         self._slot = output.output_nr
         self._order = order  # of the trained inputs, as the node has them
-        self._original = output.grad_fn._forward_cls  # type: ignore[union-attr]
+        self._original = output.grad_fn._forward_cls  # type: ignore[union-attr]  # noqa: SLF001
         self.boxed_grads_call = getattr(self._original, "boxed_grads_call", False)
 
     @classmethod
@@ -58,10 +58,10 @@ class Direct:
         results: Sequence = graph.compiled(*inputs)
         call.outputs = self._outputs
         node = results[self._outputs[0]].grad_fn
-        call.node = node._sequence_nr()
+        call.node = node._sequence_nr()  # noqa: SLF001
         node.call = call
-        node.versions = [inputs[i]._version for i in graph.setting.activations]
-        node._forward_cls = self
+        node.versions = [inputs[i]._version for i in graph.setting.activations]  # noqa: SLF001
+        node._forward_cls = self  # noqa: SLF001
         node.materialize_grads = False
         return call, results
 
@@ -95,7 +95,7 @@ class Direct:
     def _eager_gradients(self, node: _Node, gradient: Tensor) -> Gradients:
         call = node.call
         inputs = call.kept or call.inputs
-        if node.versions != [as_tensor(inputs[i])._version for i in self._graph.setting.activations]:
+        if node.versions != [as_tensor(inputs[i])._version for i in self._graph.setting.activations]:  # noqa: SLF001
             raise call.changed_input()
         found = replay.eager_gradients(call, inputs, (gradient,))
         if not replay.keeps_graph():
@@ -106,4 +106,4 @@ class Direct:
 
 def can_hold_inputs() -> bool:
     """An activation checkpoint, or offloading, has to see all that is kept for the backward."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is None  # noqa: SLF001

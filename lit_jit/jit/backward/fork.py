@@ -55,8 +55,8 @@ def run_forked(
         forked = _Fork.apply(call, *outputs, *[inputs[i] for i in setting.trained])
     replacements = {id(output): fork for output, fork in zip(outputs, forked, strict=True)}
     for output in outputs:
-        if id(output._base) in replacements:  # it must follow later in-place changes of the other output
-            base = replacements[id(output._base)]
+        if id(output._base) in replacements:  # it must follow later in-place changes of the other output  # noqa: SLF001
+            base = replacements[id(output._base)]  # noqa: SLF001
             replacements[id(output)] = base.as_strided(output.shape, output.stride(), output.storage_offset())
     for i in setting.overwritten:
         changed = replacements.get(id(arguments[i]), arguments[i])
@@ -84,7 +84,7 @@ class _Fork(torch.autograd.Function):
     def forward(ctx: _Context, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
         ctx.set_materialize_grads(False)
-        call.node = ctx._sequence_nr()
+        call.node = ctx._sequence_nr()  # noqa: SLF001
         # Autograd frees these after the backward, and an activation checkpoint does not hold them at all.
         activations = call.graph.setting.activations
         ctx.save_for_backward(*[as_tensor(call.inputs[i]) for i in activations])
@@ -98,7 +98,7 @@ class _Fork(torch.autograd.Function):
         if call.eager_because is None and (cause := _cause_for_eager(ctx)):
             call.go_eager(cause)
             for node in _compiled_nodes(ctx):
-                node._forward_cls = _Silent  # type: ignore[attr-defined]
+                node._forward_cls = _Silent  # type: ignore[attr-defined]  # noqa: SLF001
         outputs = Outputs(call, gradients)
         inputs = _inputs(ctx) if call.eager_because else None
         if inputs is None and (outputs.leave_inputs_out or outputs.may_blow_up):
@@ -135,7 +135,7 @@ def _cause_for_eager(ctx: _Context) -> str | None:
     if ctx.call.kept is not None:
         return replay.IN_PARTS
     if replay.keeps_graph():
-        functions = [node._forward_cls for node in _compiled_nodes(ctx)]  # type: ignore[attr-defined]
+        functions = [node._forward_cls for node in _compiled_nodes(ctx)]  # type: ignore[attr-defined]  # noqa: SLF001
         return replay.RETAINED if any(map(replay.overwrites_what_it_saved, functions)) else None
     return None
 

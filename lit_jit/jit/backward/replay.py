@@ -21,7 +21,7 @@ RETAINED = "its backward runs more than once (retain_graph=True)"
 IN_PARTS = "its outputs are backpropagated in separate backward calls"
 NOT_FINITE = "an output that the loss does not use has no finite gradient (detach that output)"
 
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # noqa: SLF001
 
 
 class Setting:

@@ -87,5 +87,5 @@ def attention(
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    weights = torch.ops.aten._safe_softmax(scores, -1)  # a row that sees nothing gets zeros, as in torch's own
+    weights = torch.ops.aten._safe_softmax(scores, -1)  # a row that sees nothing gets zeros, as in torch's own  # noqa: SLF001
     return dropout(weights, dropout_p) @ value

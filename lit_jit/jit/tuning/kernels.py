@@ -2,28 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol, runtime_checkable
 
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from lit_jit.jit.errors import brief
 from lit_jit.jit.tuning.aid import Aid
+from lit_jit.protocols import HasKernels
 
 _TOLERANCE = 3e-2  # 16-bit kernels round differently
-
-
-@runtime_checkable
-class HasKernels(Protocol):
-    """A LightningModule whose attention has several exact forms."""
-
-    trial_kernel: str | None  # overrules its own choice
-
-    def other_kernels(self, batch: object) -> tuple[str, ...]:
-        """Those that could train on such batches, beside its own choice."""
-
-    def rehearse_attention(self, batch: object) -> list[Tensor]:
-        """The output and gradients of the kernel in use, with this batch's mask and seeded inputs."""
 
 
 class OtherKernel(Aid):

@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_map_only
 from lit_jit.jit import dynamo, select
 from lit_jit.jit.errors import brief
 from lit_jit.jit.random_state import RandomState
-from lit_jit.jit.swap import replaced
 from lit_jit.jit.trial import Trial, tensors_in
 from lit_jit.jit.tuning.aid import Aid
 from lit_jit.jit.tuning.check import difference
+from lit_jit.swap import replaced
 
 _MOST_CHECKS = 4  # of one network, where the images' size keeps changing
 _LARGE_BUFFER = 10_000
@@ -60,7 +60,7 @@ class ChannelsLast(Aid):
             yield
 
     def _entry(self, network: nn.Module) -> Callable[..., object]:
-        usual = network._compiled_call_impl or network._call_impl
+        usual = network._compiled_call_impl or network._call_impl  # noqa: SLF001
 
         def call(*args: object, **kwargs: object) -> object:
             images = [tensor for tensor in tensors_in([args, kwargs]) if _is_image(tensor)]

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Trainer
 
+from lit_jit.atomic import write_text
 from lit_jit.jit import select
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import brief
@@ -51,7 +52,7 @@ def choice_file(trainer: Trainer, configs: Sequence[JitConfig], batch: object) -
     if folder is None:
         return None
     model = trainer.lightning_module
-    facts = [
+    identity = [
         select.structure(model),
         [parameter.requires_grad for parameter in model.parameters()],
         [(tensor.shape, tensor.dtype) for tensor in batch_tensors(batch)],
@@ -61,8 +62,9 @@ def choice_file(trainer: Trainer, configs: Sequence[JitConfig], batch: object) -
         [torch.__version__, *map(_version, ("lit_jit", "lightning", "lightning-thunder"))],
         _hardware(model.device),
     ]
-    text = re.sub(r" at 0x\w+", "", repr(facts))  # an object's address differs from run to run
-    return Path(folder).expanduser() / "plans" / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
+    text = re.sub(r" at 0x\w+", "", repr(identity))  # an object's address differs from run to run
+    digest = hashlib.sha256(text.encode()).hexdigest()[:24]
+    return Path(folder).expanduser() / "plans" / f"{digest}.json"
 
 
 def recall(path: Path) -> Choice | None:
@@ -73,11 +75,11 @@ def recall(path: Path) -> Choice | None:
 
 def remember(path: Path, choice: Choice) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(choice.stored()), encoding="utf-8")  # a torn file only means another search
+        write_text(path, json.dumps(choice.stored()), has_other_writers=True)
     except OSError as error:
+        reason = brief(error.__cause__)
         warnings.warn(
-            f"JitTransform: cache_dir cannot be written, so the next run searches again: {brief(error)}", stacklevel=2
+            f"JitTransform: cache_dir cannot be written, so the next run searches again: {reason}", stacklevel=2
         )
 
 

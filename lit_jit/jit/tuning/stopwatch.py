@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 
 from lit_jit.jit.sizes import batch_tensors, batches_left
 from lit_jit.jit.tuning.race import Sample
+from lit_jit.lightning_internals import callbacks_of
 
 clock = time.perf_counter
 
@@ -85,6 +86,6 @@ def _now(trainer: Trainer) -> float:
 
 def _seconds_left(trainer: Trainer) -> float:
     """Under `max_time`. Each of Lightning's two packages has a Timer class of its own."""
-    timers = [callback for callback in trainer.callbacks if hasattr(callback, "time_remaining")]  # type: ignore[attr-defined]
+    timers = [callback for callback in callbacks_of(trainer) if hasattr(callback, "time_remaining")]
     limits = [left for timer in timers if (left := timer.time_remaining()) is not None]
     return max(min(limits, default=math.inf), 0.0)

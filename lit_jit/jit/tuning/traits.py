@@ -13,9 +13,10 @@ from lit_jit.jit.config import JitConfig, backend_name
 from lit_jit.jit.random_state import RandomState
 from lit_jit.jit.step_code import read_habits
 from lit_jit.jit.tuning.heap import can_keep_freed_memory
-from lit_jit.jit.tuning.kernels import HasKernels
 from lit_jit.jit.tuning.layout import convolutional_networks
 from lit_jit.jit.tuning.optimizer import can_fuse
+from lit_jit.lightning_internals import callbacks_of
+from lit_jit.protocols import HasKernels
 
 
 class Trait(enum.Flag):
@@ -43,7 +44,7 @@ class Trait(enum.Flag):
 def traits_of(trainer: Trainer, configs: Sequence[JitConfig], batch: object, before: RandomState, seed: int) -> Trait:
     """`before` and `seed` are torch's random state and seed as the step began."""
     model = trainer.lightning_module
-    habits = read_habits(model, trainer.callbacks)  # type: ignore[attr-defined]
+    habits = read_habits(model, callbacks_of(trainer))
     kernels = model.other_kernels(batch) if isinstance(model, HasKernels) else ()
     holds = {
         Trait.CPU: model.device.type == "cpu",

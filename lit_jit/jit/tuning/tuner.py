@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch import Tensor
 
+from lit_jit.formats import PLAN_KEY
 from lit_jit.jit.config import JitConfig, backend_name
 from lit_jit.jit.report import JitReport
 from lit_jit.jit.sizes import batches_left
@@ -19,7 +20,6 @@ from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.runner import Runner
 from lit_jit.jit.widen import Widening
 
-_CHOICE_KEY = "lit_jit_plan"
 _MUCH_LONGER = 4  # times as long as a run that was too short for some trials. Such a run searches again.
 _ENDLESS = 10**12  # batches. JSON has no infinity.
 _MOSTLY = 0.5
@@ -57,11 +57,11 @@ class Tuner:
 
     def save(self, checkpoint: dict) -> None:
         if self._choice:
-            checkpoint[_CHOICE_KEY] = self._choice.stored()
+            checkpoint[PLAN_KEY] = self._choice.stored()
 
     def load(self, checkpoint: dict, trainer: Trainer) -> None:
         self._take_named(trainer)
-        choice = Choice.read(checkpoint.get(_CHOICE_KEY))
+        choice = Choice.read(checkpoint.get(PLAN_KEY))
         if self._named is None and choice and choice.device == trainer.strategy.root_device.type:
             self._settle(dataclasses.replace(choice, short_run=None), trainer, origin="from the checkpoint")
 

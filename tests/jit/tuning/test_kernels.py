@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lit_jit import CausalLM, JitConfig, JitTransform, SquadDataModule, run_recipe
-from lit_jit.lm import attention
+from lit_jit.lm.attention import function as attention
 from recipes.squad import squad
 from tests.helpers import assert_same_state, questions, tiny_model, trainer
 from tests.jit.tuning.script import outcomes, tuned

@@ -1,0 +1,56 @@
+"""Writes a file or a folder so that it appears whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PARTIAL_PATTERN = ".*.partial"
+
+
+@contextmanager
+def atomic_path(target: Path, *, has_other_writers: bool = False) -> Iterator[Path]:
+    """Yields a path to write to, which then takes the target's place. A failed write becomes one `OSError`.
+
+    The path lies beside the target, since a move across disks is a copy. With one writer it has a fixed name, so that
+    the next attempt replaces what a killed one left.
+    """
+    mark = f".{secrets.token_hex(4)}" if has_other_writers else ""
+    partial = target.with_name(f".{target.name}{mark}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove(partial)
+        yield partial
+        _flush(partial)
+        if partial.is_dir():  # a folder cannot be renamed onto one that holds files
+            shutil.rmtree(target, ignore_errors=True)
+        partial.replace(target)
+    except (OSError, RuntimeError) as error:  # torch.save reports a failed write as a RuntimeError
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(
+            f"{target} could not be written: {cause}. Earlier files are whole. "
+            "Free some space or mend the folder's permissions, then resume."
+        ) from error
+    finally:
+        _remove(partial)
+
+
+def write_text(target: Path, text: str, *, has_other_writers: bool = False) -> None:
+    with atomic_path(target, has_other_writers=has_other_writers) as path:
+        path.write_text(text, encoding="utf-8", newline="")
+
+
+def _flush(path: Path) -> None:
+    """Without this, a power cut can leave the new name on an empty file."""
+    for part in [path, *path.rglob("*")]:
+        if part.is_file():
+            with part.open("r+b") as file:
+                os.fsync(file.fileno())
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,92 @@
+"""Builds a recipe's config in this process. It is apart from the command line, which must not wait for torch."""
+
+import json
+import logging
+import sys
+import warnings
+from typing import TextIO, TypeVar
+
+import fiddle as fdl
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities import rank_zero_only
+
+from lit_jit.cli.keys import Values
+from lit_jit.train import hardware
+from lit_jit.train.errors import RunError
+
+Built = TypeVar("Built")
+
+# Advice that does not apply: batches are laid out ahead of time, and the folder is the user's choice.
+_NOISE = (
+    r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty|have no `validation_step`)"
+)
+
+
+def is_leader() -> bool:
+    return getattr(rank_zero_only, "rank", 0) == 0
+
+
+def _no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip:" not in record.getMessage()
+
+
+def _show_warning(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: TextIO | None = None,
+    line: str | None = None,
+) -> None:
+    if is_leader():
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def tidy_output() -> None:
+    """One line a warning, from rank zero. The caller restores the warning settings."""
+    warnings.filterwarnings("ignore", _NOISE)
+    warnings.showwarning = _show_warning
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_no_advertisement)
+
+
+def preview(config: fdl.Buildable, count: int, values: Values) -> None:
+    data = _build(config.data) if hasattr(config, "data") else None
+    if data is None or not hasattr(data, "preview"):
+        raise RunError("This recipe has no SFTDataModule, so there is nothing to preview.")
+    data.tokenizer = data.tokenizer or values.get("model")  # loaded for chat templates only
+    for example in list(data.preview(count)):
+        print(json.dumps(example))
+
+
+def run(config: fdl.Buildable, saved: dict) -> object:
+    """`saved` is what the run's config.json is to hold."""
+    from transformers.utils.logging import disable_progress_bar
+
+    from lit_jit.train.finetune import finetune
+    from lit_jit.train.run import choose_folder, recipe_config
+
+    if not is_leader():
+        disable_progress_bar()
+    hardware.tune_process()
+    torch.manual_seed(saved["settings"].get("seed", 0))  # adapters start from random values
+    token = recipe_config.set(saved)
+    try:
+        if fdl.get_callable(config) is finetune:  # refuse a taken folder before loading any weights
+            choose_folder(config.log, config.resume)
+        # The outermost call is made directly: fiddle would add its own lines to any message.
+        return fdl.get_callable(config)(**_build(dict(fdl.ordered_arguments(config))))
+    except MisconfigurationException as error:
+        raise RunError(str(error)) from None
+    finally:
+        recipe_config.reset(token)
+
+
+def _build(config: Built) -> Built:
+    """Builds every config within a structure."""
+    try:
+        return fdl.build(config)
+    except Exception as error:
+        # fiddle raises a proxy whose message ends with a dump of the arguments.
+        original = error.__context__ if isinstance(error.__context__, Exception) else error
+        raise (RunError(str(original)) if type(original) is ValueError else original) from None

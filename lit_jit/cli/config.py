@@ -1,0 +1,64 @@
+"""From flat settings to a fiddle config of `finetune`."""
+
+import inspect
+
+import fiddle as fdl
+
+import lit_jit
+from lit_jit.cli.settings import RecipeSettings, flat_parameters
+
+
+def finetune_config(model: str, datamodule: fdl.Config, **settings: object) -> fdl.Config:
+    """An unbuilt `fdl.Config` of `finetune`. docs/recipes.md describes each setting.
+
+    Args:
+        model: A name or a folder.
+        datamodule: An `fdl.Config` of `SFTDataModule` or `SquadDataModule` that names the source. What it sets stays.
+    """
+    _SIGNATURE.bind(model, datamodule, **settings)  # an unknown keyword is a TypeError, as for any function
+    groups = RecipeSettings.from_flat(settings)
+    trainer = groups.hardware.trainer(groups.compiler.jit)
+    on_cpu = trainer.accelerator == "cpu"
+    micro_batch_size, accumulation = groups.data.batch_sizes(on_cpu, ranks=trainer.devices * trainer.num_nodes)
+    trainer = fdl.copy_with(
+        trainer,
+        **groups.run.trainer_arguments(),
+        **groups.output.trainer_arguments(groups.run.out, on_cpu),
+        accumulate_grad_batches=accumulation,
+        gradient_clip_val=groups.optimizer.gradient_clip_val,
+        limit_val_batches=groups.validation.limit_val_batches,
+        num_sanity_val_steps=0,
+        enable_model_summary=False,
+        callbacks=[groups.compiler.callback(), *groups.output.callbacks(), *groups.validation.callbacks()],
+    )
+    module = groups.model.module(model, groups.validation.max_new_tokens)
+    return fdl.Config(
+        lit_jit.finetune,
+        model=module,
+        data=_with_settings(datamodule, groups, micro_batch_size),
+        trainer=trainer,
+        log=groups.run.out,
+        resume=groups.run.resume,
+        optim=groups.optimizer.optim(has_adapters=module.peft is not None),
+        find_batch_size=groups.data.find_batch_size,
+    )
+
+
+def _with_settings(datamodule: fdl.Config, groups: RecipeSettings, micro_batch_size: int | None) -> fdl.Config:
+    arguments = groups.data.datamodule_arguments() | {
+        "micro_batch_size": micro_batch_size,
+        "seed": groups.run.seed,
+        "eval_examples": groups.validation.examples_to_score(groups.run.max_steps),
+    }
+    already_set = fdl.ordered_arguments(datamodule)
+    return fdl.copy_with(datamodule, **{name: value for name, value in arguments.items() if name not in already_set})
+
+
+def _flat_signature() -> inspect.Signature:
+    """Shows each setting as a keyword, to `help`, to fiddle and to the command line."""
+    signature = inspect.signature(finetune_config)
+    *positional, _ = signature.parameters.values()
+    return signature.replace(parameters=[*positional, *flat_parameters()])
+
+
+_SIGNATURE = finetune_config.__signature__ = _flat_signature()  # type: ignore[attr-defined]

@@ -1,0 +1,39 @@
+"""The devices and the precision."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import fiddle as fdl
+
+from lit_jit.cli.settings.base import setting
+
+
+@dataclass(frozen=True)
+class HardwareSettings:
+    """Hardware"""
+
+    accelerator: Literal["auto", "cpu", "cuda"] = setting("auto", "auto is a GPU where there is one")
+    devices: int | None = setting(None, "devices on each node")
+    num_nodes: int | None = setting(None, "none is what torchrun or SLURM started, else 1")
+    strategy: Literal["ddp", "fsdp"] = setting("ddp", "fsdp shards the weights")
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = setting("auto", "auto is bf16 where it is native")
+
+    def trainer(self, jit: str) -> fdl.Config:
+        """With every choice made for this machine."""
+        from lightning.pytorch import Trainer
+
+        from lit_jit.train import hardware
+
+        accelerator = hardware.choose_accelerator(self.accelerator)
+        devices, num_nodes = hardware.launched_as(self.devices, self.num_nodes)
+        precision: str = self.precision
+        if precision == "auto":  # ONNX Runtime's CPU kernels have no bf16
+            precision = "32-true" if jit == "onnxruntime" else hardware.choose_precision(accelerator)
+        return fdl.Config(
+            Trainer,
+            accelerator=accelerator,
+            devices=devices,
+            num_nodes=num_nodes,
+            strategy=fdl.Config(hardware.make_strategy, self.strategy, devices * num_nodes),
+            precision=precision,
+        )

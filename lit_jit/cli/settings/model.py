@@ -1,0 +1,44 @@
+"""The model and its adapters."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import fiddle as fdl
+
+import lit_jit
+from lit_jit.cli.settings.base import setting
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model"""
+
+    lora: bool = setting(False, "train adapters only")
+    lora_rank: int = setting(16, "of the adapters")
+    lora_alpha: float = setting(32, "the adapters' output is scaled by this over their rank")
+    lora_dropout: float = setting(0.0, "on the adapters' input")
+    lora_target_modules: str = setting("all-linear", "layer names, separated by commas")
+    frozen_bf16: bool = setting(False, "keep the frozen base in bf16")
+    activation_checkpointing: bool = setting(False, "less memory, for a second forward pass")
+    attention: Literal["auto", "tiled", "sdpa", "flex"] = setting("auto", "the kernel for packed rows")
+    trust_remote_code: bool = setting(False, "run code that comes with the model")
+
+    def module(self, name: str, max_new_tokens: int | None) -> fdl.Config:
+        return fdl.Config(
+            lit_jit.CausalLM,
+            name,
+            peft=self._adapters(name),
+            max_new_tokens=max_new_tokens,
+            generate_in_fit=False,
+            activation_checkpointing=self.activation_checkpointing,
+            attention=self.attention,
+            trust_remote_code=self.trust_remote_code,
+        )
+
+    def _adapters(self, name: str) -> fdl.Config | None:
+        if not self.lora and not Path(name, "adapter_config.json").exists():
+            return None
+        names = self.lora_target_modules
+        targets = names if names == "all-linear" else names.split(",")
+        return fdl.Config(lit_jit.LoRA, self.lora_rank, self.lora_alpha, targets, self.lora_dropout, self.frozen_bf16)

@@ -1,0 +1,39 @@
+"""Validation during training, and scoring before and after it."""
+
+from dataclasses import dataclass
+
+import fiddle as fdl
+
+from lit_jit.cli.settings.base import check_positive, setting
+
+_QUICK_EVAL_EXAMPLES = 32
+
+
+@dataclass(frozen=True)
+class ValidationSettings:
+    """Validation"""
+
+    eval_examples: int | None = setting(None, f"the most to score; none is all, or {_QUICK_EVAL_EXAMPLES} by max_steps")
+    max_new_tokens: int | None = setting(None, "of a generated answer; none is 32 for SQuAD, else 256")
+    val_every_n_steps: int | None = setting(None, "none validates at the end of each epoch")
+    limit_val_batches: int | None = setting(None, "the most batches in a validation")
+    early_stopping_patience: int | None = setting(None, "validations with no better loss before the run stops")
+
+    def __post_init__(self) -> None:
+        check_positive("val_every_n_steps", self.val_every_n_steps)
+
+    def examples_to_score(self, max_steps: int | None) -> int | None:
+        return _QUICK_EVAL_EXAMPLES if self.eval_examples is None and max_steps else self.eval_examples
+
+    def callbacks(self) -> list[fdl.Config]:
+        from lightning.pytorch.callbacks import EarlyStopping
+
+        from lit_jit.train.validation import ValidateEvery
+
+        callbacks: list[fdl.Config] = []
+        if self.val_every_n_steps:
+            callbacks.append(fdl.Config(ValidateEvery, self.val_every_n_steps))
+        if self.early_stopping_patience:
+            patience = self.early_stopping_patience
+            callbacks.append(fdl.Config(EarlyStopping, "val_loss", patience=patience, check_on_train_epoch_end=False))
+        return callbacks

@@ -1,0 +1,49 @@
+"""What `SFTDataModule` hands to `CausalLM`. docs/architecture.md has a picture of a row."""
+
+from typing import NotRequired, TypedDict
+
+from torch import Tensor
+
+
+class Record(TypedDict):
+    """What generating and scoring one example needs."""
+
+    id: str
+    answers: list[str]
+    layout: str
+    prompt: list[int]
+    stop: int | None  # the token that ends an answer, where a chat template has its own
+
+
+class Batch(TypedDict):
+    """A slot is a token's place in the flattened rows. Counts are plain numbers, so that none waits for the device."""
+
+    input_ids: Tensor  # [rows, row length]
+
+    # One entry for each distinct prediction. Examples that share a slot and its target share the entry.
+    sources: Tensor  # the slot whose logits predict
+    targets: Tensor  # the token to predict
+    weights: Tensor  # its weight in the summed loss
+
+    # One entry for each target of each example, for an objective that needs the examples apart.
+    target_entries: Tensor  # its index in `targets`
+    target_examples: Tensor  # its example, counted from 0 within the batch
+    target_weights: Tensor
+
+    # Of packed and shared rows, both as [rows, row length].
+    position_ids: NotRequired[Tensor]
+    ends: NotRequired[Tensor]  # the token at `i` sees the one at `j` when `j <= i < ends[j]`
+
+    # Of padded rows.
+    attention_mask: NotRequired[Tensor]
+    columns: NotRequired[Tensor]  # the positions at which some row needs logits
+    places: NotRequired[Tensor]  # `sources`, counted among those positions only
+
+    examples: int
+    tokens: int  # without padding, and with shared ones counted once
+    weight: float  # the sum of `weights`
+    shortest: int  # of the examples
+    longest: int
+    records: list[Record]  # empty in training
+    seed: int  # for dropout, from the batch's place in the run
+    scale: float  # the weight of a typical batch

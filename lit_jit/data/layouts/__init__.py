@@ -1,0 +1,15 @@
+"""rows -> examples. Each layout has a file here, and a place in `LAYOUTS`."""
+
+from lit_jit.data.layouts.alpaca import Alpaca
+from lit_jit.data.layouts.base import Layout, Scoring
+from lit_jit.data.layouts.chat import Chat
+from lit_jit.data.layouts.prompt import PromptAndCompletion
+from lit_jit.data.layouts.squad import Squad
+from lit_jit.data.layouts.text import Text
+
+# The first that takes a source's columns is used. Add new ones at the end, so that released data reads as before.
+LAYOUTS: list[type[Layout]] = [Squad, Chat, PromptAndCompletion, Alpaca, Text]
+
+
+def scoring_of(name: str) -> Scoring:
+    return next(layout.scoring for layout in LAYOUTS if layout.name == name)

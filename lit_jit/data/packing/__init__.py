@@ -1,0 +1,1 @@
+"""tokens -> rows -> steps -> batches."""

@@ -1,0 +1,129 @@
+"""rows -> batches: the tensors that `CausalLM` takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lit_jit.data.batch import Batch
+from lit_jit.data.packing.rows import common_prefix
+from lit_jit.data.store import StoredExample
+
+
+@dataclass
+class LaidRow:
+    """Tokens are in depth-first order, so the one at `i` sees the one at `j` exactly when `j <= i < ends[j]`."""
+
+    ids: np.ndarray
+    positions: np.ndarray
+    ends: np.ndarray
+    paths: list[np.ndarray]  # for each sequence, where its tokens are in the row
+    used: int  # tokens before the padding
+
+
+def lay_out(sequences: list[np.ndarray], row_length: int, share: bool) -> LaidRow:
+    """With `share`, a common prefix stands once. Padding sees only itself."""
+    row = LaidRow(
+        ids=np.zeros(row_length, np.int64),
+        positions=np.zeros(row_length, np.int64),
+        ends=np.arange(1, row_length + 1, dtype=np.int64),
+        paths=[np.empty(0, np.int64)] * len(sequences),
+        used=0,
+    )
+    order = list(range(len(sequences)))
+    if share:
+        order.sort(key=lambda index: sequences[index].tobytes())
+    previous_ids = np.empty(0, np.int32)
+    path = np.empty(0, np.int64)
+    for index in order:
+        ids = sequences[index]
+        common = common_prefix(ids, previous_ids) if share else 0
+        new = np.arange(row.used, row.used + len(ids) - common)
+        path = np.concatenate([path[:common], new])
+        row.used += len(new)
+        row.ids[new] = ids[common:]
+        row.positions[new] = np.arange(common, len(ids))
+        row.ends[path] = row.used
+        row.paths[index] = path
+        previous_ids = ids
+    return row
+
+
+def make_batch(
+    rows: list[list[StoredExample]], row_length: int, packing: str, seed: int = 0, scale: float = 1.0
+) -> Batch:
+    laid = [lay_out([example.ids for example in row], row_length, share=packing == "shared") for row in rows]
+    examples = [example for row in rows for example in row]
+    slots = [number * row_length + path for number, row in enumerate(laid) for path in row.paths]
+    own = _targets_of(examples, slots)
+    sources, targets, entries = _merge_equal(own.sources, own.tokens)
+    weights = np.bincount(entries, own.weights)
+    lengths = [len(example.ids) for example in examples] or [0]
+    batch = Batch(
+        input_ids=_stacked([row.ids for row in laid]),
+        sources=torch.from_numpy(sources),
+        targets=torch.from_numpy(targets),
+        weights=torch.from_numpy(weights).float(),
+        target_entries=torch.from_numpy(entries),
+        target_examples=torch.from_numpy(own.examples),
+        target_weights=torch.from_numpy(own.weights).float(),
+        examples=len(examples),
+        tokens=sum(row.used for row in laid),
+        weight=float(weights.sum()),
+        shortest=min(lengths),
+        longest=max(lengths),
+        records=[example.record for example in examples if example.record],
+        seed=seed,
+        scale=scale,
+    )
+    if packing == "padded":
+        real_tokens = torch.tensor([row.used or 1 for row in laid])  # attention needs one token even in an empty row
+        row_of_source, column_of_source = np.divmod(sources, row_length)
+        columns, among_columns = np.unique(column_of_source, return_inverse=True)
+        batch["attention_mask"] = (torch.arange(row_length) < real_tokens[:, None]).long()
+        batch["columns"] = torch.from_numpy(columns)
+        batch["places"] = torch.from_numpy(row_of_source * len(columns) + among_columns)
+    else:
+        batch["position_ids"] = _stacked([row.positions for row in laid])
+        batch["ends"] = _stacked([row.ends for row in laid])
+    return batch
+
+
+@dataclass
+class _Targets:
+    """One entry for each token with loss in each example."""
+
+    sources: np.ndarray
+    tokens: np.ndarray
+    examples: np.ndarray
+    weights: np.ndarray
+
+
+def _targets_of(examples: list[StoredExample], slots: list[np.ndarray]) -> _Targets:
+    sources = []
+    tokens = []
+    for example, its_slots in zip(examples, slots, strict=True):
+        before_target = np.flatnonzero(example.loss[1:])
+        sources.append(its_slots[before_target])
+        tokens.append(example.ids[before_target + 1])
+    counts = [len(part) for part in sources]
+    if not sum(counts):  # a rank with nothing to do still takes part in the step, at weight 0
+        return _Targets(np.zeros(1, np.int64), np.zeros(1, np.int32), np.zeros(1, np.int64), np.zeros(1))
+    owners = np.repeat(np.arange(len(examples)), counts)
+    weights = np.repeat([float(example.weight) for example in examples], counts)
+    return _Targets(np.concatenate(sources), np.concatenate(tokens), owners, weights)
+
+
+def _merge_equal(sources: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Examples with a common prefix may ask for the same token from the same slot. The head computes that once.
+
+    Returns the distinct slots and tokens, and for each given pair its index among them.
+    """
+    as_one_number = sources << 32 | tokens
+    distinct, entries = np.unique(as_one_number, return_inverse=True)
+    return distinct >> 32, distinct & 0xFFFFFFFF, entries
+
+
+def _stacked(rows: list[np.ndarray]) -> torch.Tensor:
+    """A copy in torch's own memory, which is aligned as compiled code expects."""
+    return torch.tensor(np.stack(rows))

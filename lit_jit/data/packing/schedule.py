@@ -1,0 +1,100 @@
+"""Packs a table into rows, and deals the rows out in batches."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lit_jit.data.packing.rows import PrefixTree, Rows, packed_rows, single_rows
+from lit_jit.data.store import TokenTable
+
+# Padded rows are sorted by length within a pool, and then shuffled in runs. Neither size depends on the batch size, so
+# the order is the same on any number of devices.
+_POOL = 1024
+_RUN = 16
+
+
+@dataclass
+class Step:
+    """What one rank is to load."""
+
+    rows: list[int]
+    seed: int
+
+
+@dataclass
+class Packer:
+    """The first `count` examples of a table, in length classes that no row or batch may mix."""
+
+    table: TokenTable
+    packing: str
+    thresholds: tuple[int, ...]  # between the classes
+    count: int | None = None
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.table.lengths[: self.count]
+
+    @cached_property
+    def _classes(self) -> list[np.ndarray]:
+        labels = np.searchsorted(sorted(self.thresholds), self.lengths)
+        return [np.flatnonzero(labels == label) for label in np.unique(labels)]
+
+    @cached_property
+    def _trees(self) -> list[PrefixTree]:
+        return [PrefixTree(self.table.ids, self.table.lengths, examples) for examples in self._classes]
+
+    def tokens(self) -> int:
+        """The fewest that the rows could hold in all."""
+        if self.packing == "shared":
+            return sum(tree.tokens for tree in self._trees)
+        return int(self.lengths.sum())
+
+    def schedule(self, row_length: int, seed: int) -> "Schedule":
+        if self.packing == "shared":
+            parts = [tree.rows(row_length, seed) for tree in self._trees]
+        elif self.packing == "packed":
+            parts = [packed_rows(self.lengths, examples, row_length, seed) for examples in self._classes]
+        else:
+            parts = [single_rows(self.lengths, examples) for examples in self._classes]
+        members = [row for part in parts for row in part.members]
+        lengths = [length for part in parts for length in part.lengths]
+        classes = np.repeat(np.arange(len(parts)), [len(part.members) for part in parts])
+        return Schedule(Rows(members, lengths), classes, groups_by_length=self.packing == "padded")
+
+
+@dataclass
+class Schedule:
+    rows: Rows
+    classes: np.ndarray  # of each row
+    groups_by_length: bool
+
+    def steps(self, epoch: int, *, batch_size: int, rank: int, ranks: int, shuffle: bool, seed: int) -> list[Step]:
+        """This rank's batches. Ranks that run out get empty ones, so that none waits and no example repeats."""
+        rng = np.random.default_rng([seed, epoch])
+        order = self._shuffled(rng) if shuffle else np.arange(len(self.classes))
+        batches = []
+        short_batches = []
+        for label in np.unique(self.classes):
+            rows = order[self.classes[order] == label].tolist()
+            batches += [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
+            if len(batches[-1]) < batch_size:
+                short_batches.append(batches.pop())
+        if shuffle and self.classes.any():
+            batches = [batches[index] for index in rng.permutation(len(batches))]
+        batches += short_batches
+        batches += [[]] * (-len(batches) % ranks)
+        seeds = rng.integers(2**62, size=len(batches)).tolist()
+        steps = [Step(rows, seed) for rows, seed in zip(batches, seeds, strict=True)]
+        return steps[rank::ranks]
+
+    def _shuffled(self, rng: np.random.Generator) -> np.ndarray:
+        order = rng.permutation(len(self.classes))
+        if not self.groups_by_length or len(order) <= _RUN:
+            return order
+        lengths = np.array(self.rows.lengths)
+        pools = np.split(order, range(_POOL, len(order), _POOL))
+        order = np.concatenate([pool[np.argsort(-lengths[pool], kind="stable")] for pool in pools])
+        in_whole_runs = len(order) // _RUN * _RUN
+        runs = rng.permutation(order[:in_whole_runs].reshape(-1, _RUN))
+        return np.concatenate([runs.ravel(), order[in_whole_runs:]])

@@ -1,0 +1,24 @@
+"""What all readers share."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from lit_jit.data.notices import Notices
+
+# What a file's cell can hold. A caller's own rows may also hold NumPy's and pandas' forms of these.
+Value = str | int | float | bool | None | list["Value"] | tuple["Value", ...] | dict[str, "Value"]
+Row = dict[str, Value]
+PlacedRow = tuple[Row, str]  # with its place, for messages
+
+
+@dataclass
+class ReadOptions:
+    is_header: Callable[[Collection[str]], bool]  # whether these column keys are the ones wanted
+    encoding: str | None = None
+    notices: Notices = field(default_factory=Notices)
+
+
+def column_key(name: str) -> str:
+    """Column names match whatever their letter case and spacing."""
+    words = str(name).replace("\ufeff", "").casefold().replace("-", " ").split()
+    return "_".join(words)

@@ -1,0 +1,74 @@
+"""One split of a source, and the names by which splits are known."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import datasets
+
+from lit_jit.data.errors import DataError
+from lit_jit.data.sources.arrow import read_dataset
+from lit_jit.data.sources.base import PlacedRow, ReadOptions
+from lit_jit.data.sources.files import read_file
+
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("validation", "val", "valid", "dev", "eval"),
+    "test": ("test", "testing"),
+}
+
+
+@dataclass
+class Split:
+    """Files, a list of dicts or a `Dataset`. It can be read any number of times."""
+
+    name: str
+    files: tuple[Path, ...] = ()
+    items: Sequence[Mapping] = ()
+    dataset: datasets.Dataset | None = None
+
+    def rows(self, options: ReadOptions) -> Iterator[PlacedRow]:
+        for file in self.files:
+            yield from read_file(file, options)
+        for number, row in enumerate(self.items, 1):
+            where = f"{self.name}, row {number}"
+            if not isinstance(row, Mapping):
+                raise DataError(f"{where} is a {type(row).__name__}. Give a dict for each row.")
+            yield dict(row), where
+        if self.dataset is not None:
+            yield from read_dataset(self.dataset, self.name)
+
+    def digest(self) -> str:
+        """From the content, never from a date alone, so that an edited source cannot come back stale."""
+        digest = hashlib.sha256(self.name.encode(errors="replace"))
+        if self.files:
+            for path in self.files:
+                with path.open("rb") as file:
+                    digest.update(os.fsencode(path) + hashlib.file_digest(file, "sha256").digest())
+        elif self.dataset is not None and self.dataset.format["type"] != "custom":
+            digest.update(table_digest(self.dataset).encode())
+        else:
+            for row, _ in self.rows(ReadOptions(lambda _: True)):
+                digest.update(repr(row).encode(errors="backslashreplace"))
+        return digest.hexdigest()
+
+
+def table_digest(dataset: datasets.Dataset) -> str:
+    digest = hashlib.sha256()
+    for table in dataset.with_format("arrow").iter(4096):
+        for batch in table.combine_chunks().to_batches():
+            digest.update(str(batch.schema.names).encode() + batch.serialize().to_pybytes())
+    return digest.hexdigest()
+
+
+def role_of(name: str) -> str | None:
+    """The split that a file or folder name announces. The innermost part decides."""
+    for part in reversed(name.lower().split("/")):
+        words = set(re.split(r"[^a-z]+", part))
+        roles = [role for role, names in SPLIT_NAMES.items() if words.intersection(names)]
+        if len(roles) == 1:
+            return roles[0]
+    return None

@@ -1,0 +1,51 @@
+"""The version and the migrations of everything that users store. Each later release must open all of it.
+
+To change a format, add a function to its `migrations`. That raises its version, and older files pass through the
+function as they are read. `tests/released/` holds files that released versions wrote.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lit_jit.errors import LitJitError
+
+VERSION_KEY = "format_version"
+
+# Keys in checkpoints. They are stored, so they stay as they are when a class or a message changes.
+RUN_KEY = "lit_jit"  # the run's settings and random state
+MONITOR_KEY = "Monitor"  # under "callbacks": the counts of steps, examples and seconds
+PLAN_KEY = "lit_jit_plan"
+WIDENING_KEY = "lit_jit_widening"
+ACCUMULATION_KEY = "gradient accumulation (global_batch_size)"  # among the run's settings
+DATA_CHECKSUM_KEY = "the checksum of the training data"  # among a datamodule's settings
+
+Settings = dict[str, object]  # plain values by name, which a resumed run must repeat
+
+
+@dataclass(frozen=True)
+class Format:
+    """The first migration changes content of version 1 into version 2, in place, and so on."""
+
+    migrations: tuple[Callable[[dict], None], ...] = ()
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def stamped(self, content: dict) -> dict:
+        return {VERSION_KEY: self.version} | content
+
+    def upgrade(self, content: dict, source: str, error: type[LitJitError]) -> None:
+        """In place, because Lightning hands the same checkpoint to every hook. No version counts as the first."""
+        version = content.get(VERSION_KEY, 1)
+        if version not in range(1, self.version + 1):
+            raise error(f"{source} has {VERSION_KEY} {version!r}, and this lit_jit reads {self.version}. Upgrade it.")
+        for migrate in self.migrations[int(version) - 1 :]:
+            migrate(content)
+            content[VERSION_KEY] = self.version
+
+
+CHECKPOINT = Format()
+DATA_STATE = Format()  # a datamodule's part of a checkpoint
+CONFIG = Format()
+SUMMARY = Format()

@@ -1,0 +1,18 @@
+"""Keeps the frozen base out of the checkpoints of a model with adapters."""
+
+from torch import nn
+
+from lit_jit.lm.errors import ModelError
+
+
+def without_frozen(state: dict, module: nn.Module) -> dict:
+    frozen = {name for name, weight in module.named_parameters(remove_duplicate=False) if not weight.requires_grad}
+    return {name: value for name, value in state.items() if name not in frozen}
+
+
+def check_fits(state: dict, module: nn.Module) -> None:
+    """Loading cannot be strict with the base left out, so this takes its place."""
+    expected = without_frozen(module.state_dict(), module).keys()
+    different = sorted(expected ^ without_frozen(state, module).keys())
+    if different:
+        raise ModelError(f"The checkpoint and the model differ in {different[0]}. Use the run's LoRA settings.")

@@ -1,0 +1,108 @@
+"""Attention over packed rows, plugged into transformers through its `AttentionInterface`.
+
+The model sees a batch as one long sequence with explicit positions. That lets `logits_to_keep` pick single tokens,
+through the model's own head with its scale and soft cap. Only attention needs to know where rows begin and end.
+"""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
+from transformers import AttentionInterface, PreTrainedModel
+
+from lit_jit.lm.attention.tiled import tiled_attention
+from lit_jit.lm.attention.tree import Branches, Tree
+from lit_jit.lm.internals import attention_set_to
+
+_NAME = "lit_jit_tree"
+# Tensors that models hand to every attention function, and that do not change its result.
+_INERT = ("position_ids", "cache_position")
+
+
+def tree_attention_on(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """For a while only, so that the user's model is their own again for `generate` and for saving."""
+    if _NAME not in AttentionInterface():
+        AttentionInterface.register(_NAME, _attention)
+    return attention_set_to(model, _NAME)
+
+
+def rehearse(tree: Tree, window: int) -> list[Tensor]:
+    """The tree's kernel on seeded inputs of one small head: its output, and the gradients of query, key and value."""
+    seeded = torch.randn(4, 1, 1, tree.ends.numel(), 16, generator=torch.Generator().manual_seed(0))
+    *inputs, direction = (tensor.to(tree.ends.device).requires_grad_() for tensor in seeded)
+    query, key, value = inputs
+    output = _attention(nn.Module(), query, key, value, None, tree=tree, sliding_window=window)[0]
+    # Not `autograd.grad`: the callback compiles less in a model whose code names that.
+    output.backward(direction.transpose(1, 2))
+    return [output.detach(), *(tensor.grad for tensor in inputs if tensor.grad is not None)]
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    tree: Tree | Branches,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: object,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim]."""
+    extras = [name for name, item in others.items() if isinstance(item, Tensor) and name not in _INERT]
+    if attention_mask is not None or extras:
+        raise NotImplementedError(f"its attention takes {extras[0] if extras else 'a mask of its own'}")
+    window = sliding_window or 0
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if torch.is_autocast_enabled(query.device.type):  # rotary embeddings promote queries and keys to fp32
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
+    if isinstance(tree, Branches):
+        return _masked(query, key, value, tree.mask(window), dropout, scale, softcap), None
+    if tree.windows is not None:
+        tree.windows.add(window)
+    if tree.kernel == "tiled" and not dropout and not softcap:
+        query, key, value = (_tokens_first(tensor) for tensor in (query * scale, key, value))
+        return tiled_attention(query, key, value, tree.ends, tree.positions, window)[None], None
+    query, key, value = (_in_rows(tensor, tree) for tensor in (query, key, value))
+    if tree.block_masks and not dropout:
+        cap = (lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None
+        output = flex_attention(query, key, value, cap, tree.block_masks[window], scale, enable_gqa=True)
+        output = output.transpose(1, 2)
+    else:
+        output = _masked(query, key, value, tree.mask(window), dropout, scale, softcap)
+    return output.flatten(0, 1)[None].contiguous(), None
+
+
+def _tokens_first(tensor: Tensor) -> Tensor:
+    """As [tokens, heads, dim]."""
+    return tensor[0].transpose(0, 1).contiguous()
+
+
+def _in_rows(tensor: Tensor, tree: Tree) -> Tensor:
+    """As [rows, heads, row length, dim]."""
+    return tensor[0].unflatten(1, tree.ends.shape).transpose(0, 1)
+
+
+def _repeat_heads(tensor: Tensor, repeats: int) -> Tensor:
+    return tensor[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2)
+
+
+def _masked(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float, softcap: float | None
+) -> Tensor:
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1:  # CUDA's fused kernel takes a mask or grouped heads, not both
+        key = _repeat_heads(key, repeats)
+        value = _repeat_heads(value, repeats)
+    if not softcap:
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale).transpose(1, 2)
+    scores = softcap * torch.tanh(query @ key.mT * (scale / softcap))
+    wide = torch.promote_types(query.dtype, torch.float32)
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=wide)
+    return (F.dropout(weights.to(value.dtype), dropout) @ value).transpose(1, 2)

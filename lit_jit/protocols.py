@@ -1,0 +1,26 @@
+"""What the callback and a model may ask of each other. Neither folder imports the other."""
+
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor
+
+
+@runtime_checkable
+class Compiler(Protocol):
+    """A callback that compiles the model."""
+
+    def runs_custom_ops(self) -> bool:
+        """A model that has both a custom operator and a portable form of it chooses by this."""
+
+
+@runtime_checkable
+class HasKernels(Protocol):
+    """A LightningModule whose attention has several exact forms, among which the tuner may choose."""
+
+    trial_kernel: str | None  # overrules the model's own choice
+
+    def other_kernels(self, batch: object) -> tuple[str, ...]:
+        """Those that could train on such batches, beside its own choice."""
+
+    def rehearse_attention(self, batch: object) -> list[Tensor]:
+        """The output and gradients of the kernel in use, with this batch's mask and seeded inputs."""

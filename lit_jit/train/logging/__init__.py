@@ -1,0 +1,1 @@
+"""The counts and speeds of a run, `metrics.csv` and its plot."""

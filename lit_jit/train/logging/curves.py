@@ -1,0 +1,44 @@
+"""`curves.png`, the plot of `metrics.csv`."""
+
+import math
+from pathlib import Path
+
+from lit_jit.atomic import atomic_path
+from lit_jit.train.logging.metrics_file import read_metrics
+
+_COLUMNS = 3
+_NOT_PLOTTED = ("step", "epoch", "val_examples")
+_FEW_POINTS = 12
+
+_Curves = dict[str, list[tuple[int, float]]]  # points by name
+
+
+def plot_curves(folder: Path) -> None:
+    from matplotlib.figure import Figure  # not pyplot, which would choose a global backend
+
+    panels = _panels(folder)
+    if not panels:
+        return
+    rows = math.ceil(len(panels) / _COLUMNS)
+    figure = Figure(figsize=(12, 2.8 * rows), layout="constrained")
+    loss_first = sorted(panels, key=lambda title: title != "loss")
+    for number, title in enumerate(loss_first, 1):
+        axes = figure.add_subplot(rows, _COLUMNS, number, title=title.replace("_", " "), xlabel="step")
+        for name, points in panels[title].items():
+            steps, values = zip(*points, strict=True)
+            axes.plot(steps, values, marker="o" if len(points) < _FEW_POINTS else None, label=name)
+        if len(panels[title]) > 1:
+            axes.legend()
+    with atomic_path(folder / "curves.png") as path:
+        figure.savefig(path, format="png", dpi=90)
+
+
+def _panels(folder: Path) -> dict[str, _Curves]:
+    """All losses share one panel."""
+    panels: dict[str, _Curves] = {}
+    for step, row in sorted(read_metrics(folder).items()):
+        for name, value in row.items():
+            if name not in _NOT_PLOTTED and not name.startswith("jit/"):
+                curves = panels.setdefault("loss" if name.endswith("loss") else name, {})
+                curves.setdefault(name, []).append((step, float(value)))
+    return panels
