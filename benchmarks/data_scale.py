@@ -27,8 +27,9 @@ def prepare(path: str) -> dict[str, Any]:
     data = SquadDataModule(path, "HuggingFaceTB/SmolLM2-135M")
     try:
         data.setup("fit")
-        next(iter(data.train_dataloader()))
-        outcome = data._describe()
+        loader = data.train_dataloader()
+        next(iter(loader))
+        outcome = f"{len(loader):,} batches"
     except DataError as error:
         outcome = f"refused: {str(error).partition(': ')[2]}"
     return {
