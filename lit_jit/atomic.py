@@ -1,21 +1,21 @@
 """Writes a file or a folder so that it appears whole or not at all."""
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-PARTIAL_PATTERN = ".*.partial"
-
 
 @contextmanager
-def atomic_path(target: Path, *, has_other_writers: bool = False) -> Iterator[Path]:
+def atomic_path(target: Path, *, has_other_writers: bool = False, replaces: re.Pattern | None = None) -> Iterator[Path]:
     """Yields a path to write to, which then takes the target's place. A failed write becomes one `OSError`.
 
     The path lies beside the target, since a move across disks is a copy. With one writer it has a fixed name, so that
-    the next attempt replaces what a killed one left.
+    the next attempt replaces what a killed one left. An older folder loses only the entries that the new one has too,
+    and those whose names match `replaces`.
     """
     mark = f".{secrets.token_hex(4)}" if has_other_writers else ""
     partial = target.with_name(f".{target.name}{mark}.partial")
@@ -24,9 +24,10 @@ def atomic_path(target: Path, *, has_other_writers: bool = False) -> Iterator[Pa
         _remove(partial)
         yield partial
         _flush(partial)
-        if partial.is_dir():  # a folder cannot be renamed onto one that holds files
-            shutil.rmtree(target, ignore_errors=True)
-        partial.replace(target)
+        if partial.is_dir() and target.is_dir():
+            _replace_entries(partial, target, replaces)
+        else:
+            partial.replace(target)
     except (OSError, RuntimeError) as error:  # torch.save reports a failed write as a RuntimeError
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise OSError(
@@ -40,6 +41,21 @@ def atomic_path(target: Path, *, has_other_writers: bool = False) -> Iterator[Pa
 def write_text(target: Path, text: str, *, has_other_writers: bool = False) -> None:
     with atomic_path(target, has_other_writers=has_other_writers) as path:
         path.write_text(text, encoding="utf-8", newline="")
+
+
+def _replace_entries(new: Path, old: Path, replaces: re.Pattern | None) -> None:
+    """The user's own files never move, so a kill cannot lose them. What `replaces` names goes first and comes last."""
+
+    def is_named(entry: Path) -> bool:
+        return bool(replaces and replaces.fullmatch(entry.name))
+
+    for entry in filter(is_named, list(old.iterdir())):
+        entry.unlink()
+    for entry in sorted(sorted(new.iterdir()), key=is_named):
+        if entry.is_dir() and (old / entry.name).is_dir():
+            _replace_entries(entry, old / entry.name, replaces)
+        else:
+            shutil.move(entry, old / entry.name)  # `old` may be a link to another disk
 
 
 def _flush(path: Path) -> None:

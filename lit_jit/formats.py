@@ -18,6 +18,11 @@ PLAN_KEY = "lit_jit_plan"
 WIDENING_KEY = "lit_jit_widening"
 ACCUMULATION_KEY = "gradient accumulation (global_batch_size)"  # among the run's settings
 DATA_CHECKSUM_KEY = "the checksum of the training data"  # among a datamodule's settings
+VALIDATION_CHECKSUM_KEY = "the checksum of the validation data"  # there too
+BASE_CHECKSUM_KEY = "the checksum of the base weights"  # among the run's settings
+UNCORRECTED_KEY = "predates_corrections"  # in a datamodule's state
+
+UNMARKED_EXPORT_KEY = "has_export_of_0_2_0"  # in config.json
 
 Settings = dict[str, object]  # plain values by name, which a resumed run must repeat
 
@@ -45,7 +50,13 @@ class Format:
             content[VERSION_KEY] = self.version
 
 
+def _mark_uncorrected(state: dict) -> None:
+    """Version 1 read some data wrongly, so its checksum and its place in the epoch may not fit today's rows."""
+    state[UNCORRECTED_KEY] = True
+
+
 CHECKPOINT = Format()
-DATA_STATE = Format()  # a datamodule's part of a checkpoint
+DATA_STATE = Format((_mark_uncorrected,))  # a datamodule's part of a checkpoint
 CONFIG = Format()
 SUMMARY = Format()
+PROMPT_FORMAT = Format()

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import os
 import re
 import shlex
@@ -32,8 +33,10 @@ def test_examples(page, saved):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash")], ids=lambda page: page.name)
 def test_commands(page, saved, tmp_path):
     (tmp_path / "questions.csv").write_text("question,answer\nWhy?,So.\nHow?,Thus.\n")
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
     for line in "".join(blocks(page, "bash")).splitlines():
-        words = shlex.split(line, comments=True)
+        words = shlex.split(re.sub(r"HuggingFaceTB/[\w-]+", str(saved / "model"), line), comments=True)
         if words[0] == "make":  # expanded only: run, they would install packages or start this test again
             command = ["make", "-n", "--no-print-directory", *words[1:]]
             env = {"PATH": os.environ["PATH"]}  # without the ARGS of the make that started this test
@@ -46,7 +49,11 @@ def test_commands(page, saved, tmp_path):
         module = importlib.import_module(name)
         if "recipes" not in name:
             continue
-        if "smoke" not in name:
+        if "generate" in name:
+            arguments = [str(saved / "data.jsonl") if word == "sample" else word for word in arguments] + [
+                "max_new_tokens=2"
+            ]
+        elif "smoke" not in name:
             arguments = ["--model", str(saved / "model"), *arguments, "--jit", "off", "eval_examples=2"]
             arguments += [] if "--epochs" in arguments else ["max_steps=1"]
         if "--devices" in words or words[0] in ("torchrun", "srun"):  # test_recipes.py launches ranks

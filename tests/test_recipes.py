@@ -42,7 +42,7 @@ def test_every_backend_trains_to_eagers_weights(backend, tiny, capsys):
     blocks = report["modules"][0]
     assert (blocks["graphs"], blocks["recompiles"], report["fallbacks"], report["graph_breaks"]) == (1, [], 0, 0)
     assert report["compiled_steps"] == report["steps"] and report["coverage"] >= 0.9
-    assert f"coverage {report['coverage']:.0%}.\nRun folder: {compiled}" in capsys.readouterr().out
+    assert f"coverage {report['coverage']:.0%}.\nTry it: python -m " in capsys.readouterr().out
 
 
 def with_process_settings(arguments):
@@ -146,7 +146,11 @@ def test_preview_prints_only_examples_and_loads_no_model(tmp_path):
 )
 def test_mistakes_end_in_one_message(arguments, message, tiny, tmp_path, capsys):
     (tmp_path / "taken").mkdir()
-    files = {"columns.csv": "context,answer\na,b", "empty.json": '{"data": []}', "taken/summary.json": "{}"}
+    files = {
+        "columns.csv": "context,answer\na,b",
+        "empty.json": '{"data": []}',
+    }
+    files["taken/summary.json"] = '{"format_version": 1, "steps": 0, "jit": {}}'
     files |= {"evil.json": '{"__class__": "os.system"}', "future.json": '{"format_version": 2}'}
     for name, content in files.items():
         (tmp_path / name).write_text(content)

@@ -1,6 +1,6 @@
 """Builds a recipe's config in this process. It is apart from the command line, which must not wait for torch."""
 
-import json
+import inspect
 import logging
 import sys
 import warnings
@@ -9,9 +9,11 @@ from typing import TextIO, TypeVar
 import fiddle as fdl
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 from lit_jit.cli.keys import Values
+from lit_jit.cli.output import json_line, print_text
+from lit_jit.data.errors import DataError
 from lit_jit.train import hardware
 from lit_jit.train.errors import RunError
 
@@ -51,12 +53,20 @@ def tidy_output() -> None:
 
 
 def preview(config: fdl.Buildable, count: int, values: Values) -> None:
+    from lit_jit.lm.load import tokenizer_of
+
     data = _build(config.data) if hasattr(config, "data") else None
     if data is None or not hasattr(data, "preview"):
         raise RunError("This recipe has no SFTDataModule, so there is nothing to preview.")
-    data.tokenizer = data.tokenizer or values.get("model")  # loaded for chat templates only
-    for example in list(data.preview(count)):
-        print(json.dumps(example))
+    has_segments = "segments" in inspect.signature(data.preview).parameters  # a user's own may not
+    try:
+        if data.tokenizer is None and values.get("model"):
+            data.tokenizer = tokenizer_of(str(values["model"]), bool(values.get("trust_remote_code")))
+    except DataError as error:
+        rank_zero_info(f"The preview has no segments. {error}")
+    options = {"segments": True} if has_segments and data.tokenizer is not None else {}
+    for example in list(data.preview(count, **options)):
+        print_text(json_line(example))
 
 
 def run(config: fdl.Buildable, saved: dict) -> object:
@@ -64,7 +74,8 @@ def run(config: fdl.Buildable, saved: dict) -> object:
     from transformers.utils.logging import disable_progress_bar
 
     from lit_jit.train.finetune import finetune
-    from lit_jit.train.run import choose_folder, recipe_config
+    from lit_jit.train.folder import claimed_folder
+    from lit_jit.train.run import recipe_config
 
     if not is_leader():
         disable_progress_bar()
@@ -73,7 +84,8 @@ def run(config: fdl.Buildable, saved: dict) -> object:
     token = recipe_config.set(saved)
     try:
         if fdl.get_callable(config) is finetune:  # refuse a taken folder before loading any weights
-            choose_folder(config.log, config.resume)
+            with claimed_folder(config.log, config.resume, is_leader()):
+                pass
         # The outermost call is made directly: fiddle would add its own lines to any message.
         return fdl.get_callable(config)(**_build(dict(fdl.ordered_arguments(config))))
     except MisconfigurationException as error:

@@ -1,11 +1,13 @@
 """From flat settings to a fiddle config of `finetune`."""
 
 import inspect
+import warnings
 
 import fiddle as fdl
 
 import lit_jit
 from lit_jit.cli.settings import RecipeSettings, flat_parameters
+from lit_jit.cli.settings.idle import idle_settings
 
 
 def finetune_config(model: str, datamodule: fdl.Config, **settings: object) -> fdl.Config:
@@ -32,6 +34,8 @@ def finetune_config(model: str, datamodule: fdl.Config, **settings: object) -> f
         callbacks=[groups.compiler.callback(), *groups.output.callbacks(), *groups.validation.callbacks()],
     )
     module = groups.model.module(model, groups.validation.max_new_tokens)
+    for message in idle_settings(groups, module.peft is not None, on_cpu):
+        warnings.warn(message, stacklevel=2)
     return fdl.Config(
         lit_jit.finetune,
         model=module,

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from lit_jit import formats
 from lit_jit.cli.settings import flat_parameters
@@ -30,9 +30,15 @@ def keys_of(recipe: Callable) -> Keys:
     return keys
 
 
+def own_help(key: inspect.Parameter) -> str | None:
+    """The text in `Annotated[type, text]`."""
+    is_annotated = typing.get_origin(key.annotation) is Annotated
+    return str(typing.get_args(key.annotation)[1]) if is_annotated else None
+
+
 def choices(key: inspect.Parameter) -> list:
     """The types and literal values that a key admits."""
-    hint = key.annotation
+    hint = typing.get_args(key.annotation)[0] if own_help(key) else key.annotation
     if hint is key.empty:
         hint = str if key.default in (None, key.empty) else type(key.default)
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)

@@ -12,14 +12,15 @@ import fiddle as fdl
 
 from lit_jit import formats
 from lit_jit.cli.keys import Keys, keys_of
+from lit_jit.cli.output import closing_lines
 from lit_jit.cli.parser import fail, make_parser
 from lit_jit.cli.values import gather_values
 from lit_jit.errors import LitJitError
+from lit_jit.stopping import exit_statuses
 from lit_jit.train.errors import RunError
-from lit_jit.train.json_files import read_json, to_json
+from lit_jit.train.json_files import to_json
 
 Recipe = Callable[..., fdl.Buildable]
-_DIGITS = {"examples": 0, "val_loss": 3}
 
 
 def run_recipe(recipe: Recipe, argv: Sequence[str] | None = None) -> Any:  # noqa: ANN401  (whatever the recipe builds)
@@ -30,7 +31,8 @@ def run_recipe(recipe: Recipe, argv: Sequence[str] | None = None) -> Any:  # noq
     keys = keys_of(recipe)
     arguments = make_parser(recipe, keys).parse_intermixed_args(argv)
     try:
-        return _carry_out(recipe, keys, arguments)
+        with exit_statuses():
+            return _carry_out(recipe, keys, arguments)
     except BrokenPipeError:  # `--preview 1000 | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return None
@@ -57,28 +59,5 @@ def _carry_out(recipe: Recipe, keys: Keys, arguments: argparse.Namespace) -> obj
             return None
         result = build.run(recipe(**values), saved)
     if isinstance(result, Path) and build.is_leader() and (result / "summary.json").exists():
-        summary = read_json(result / "summary.json", formats.SUMMARY)
-        print(*_score_lines(summary), *_speed_lines(summary), f"Run folder: {result}", sep="\n")
+        print(*closing_lines(result, values), sep="\n")
     return result
-
-
-def _score_lines(summary: dict) -> list[str]:
-    before = summary["before"] or {}
-    after = summary["after"] or {}
-    lines = [f"\n{'':14}{'before':>9}{'after':>9}"] if before or after else []
-    for name in before | after:
-        digits = _DIGITS.get(name, 1)
-        cells = ["-" if side.get(name) is None else f"{side[name]:.{digits}f}" for side in (before, after)]
-        lines.append(f"{name:14}{cells[0]:>9}{cells[1]:>9}")
-    return lines
-
-
-def _speed_lines(summary: dict) -> list[str]:
-    if not summary["steps"]:
-        return []
-    report = summary["jit"]
-    coverage = f", coverage {report['coverage']:.0%}" if report.get("compiled_steps") else ""
-    return [
-        f"{summary['steps']} steps on {summary['examples']:,} examples in {summary['train_seconds']:.0f} s: "
-        f"{summary['examples_per_second'] or 0:.2f} examples/s, {report['graphs']} compiled graph(s){coverage}."
-    ]

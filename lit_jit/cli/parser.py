@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from lit_jit.cli.keys import Keys, choices, spell
+from lit_jit.cli.keys import Keys, choices, own_help, spell
 from lit_jit.cli.settings import help_by_heading
 
 # Keys that the bundled recipes declare themselves.
@@ -35,7 +35,9 @@ class _Parser(argparse.ArgumentParser):
 def make_parser(recipe: Callable, keys: Keys) -> argparse.ArgumentParser:
     groups = help_by_heading()
     shared_help = {name: text for group in groups.values() for name, text in group.items()}
-    own = {name: _RECIPE_HELP.get(name, "") for name in keys if name not in shared_help}
+    described = {name: text for name, key in keys.items() if (text := own_help(key))}
+    own = {name: _RECIPE_HELP.get(name, "") for name in keys if name not in shared_help} | described
+    groups = {heading: {name: group[name] for name in group if name not in own} for heading, group in groups.items()}
     parser = _Parser(
         description=inspect.getdoc(recipe),
         epilog=_listing(keys, {"This recipe": own} | groups),
@@ -44,12 +46,12 @@ def make_parser(recipe: Callable, keys: Keys) -> argparse.ArgumentParser:
     )
     for name in (name for name in FLAGS if name in keys):
         flag = f"--{name.replace('_', '-')}"
-        text = (_RECIPE_HELP | shared_help)[name]
+        text = (_RECIPE_HELP | shared_help | described)[name]
         if choices(keys[name]) == [bool]:
             parser.add_argument(flag, help=text, action="store_const", const="true")
         else:
             parser.add_argument(flag, help=text)
-    parser.add_argument("--preview", type=int, metavar="N", help="print the first N examples as read, and stop")
+    parser.add_argument("--preview", type=int, metavar="N", help="print the first N examples with their loss, and stop")
     parser.add_argument("--print-config", action="store_true", help="print the settings as JSON, and stop")
     parser.add_argument("--config", type=Path, metavar="FILE", help="take settings from a run's config.json")
     parser.add_argument("pairs", nargs="*", metavar="key=value", help="any of the keys below")

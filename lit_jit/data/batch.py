@@ -42,6 +42,7 @@ class Batch(TypedDict):
     examples: int
     tokens: int  # without padding, and with shared ones counted once
     weight: float  # the sum of `weights`
+    divisor: float  # of the summed loss: in training the count of targets times the data's mean weight, else `weight`
     shortest: int  # of the examples
     longest: int
     records: list[Record]  # empty in training

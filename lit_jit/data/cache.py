@@ -15,6 +15,8 @@ from pathlib import Path
 import datasets
 from filelock import FileLock
 
+from lit_jit.data.notices import Messages
+from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.data.store import TableStats, TokenTable
 
 _INDEX = "index.json"
@@ -26,7 +28,9 @@ class CacheEntry:
 
     folder: Path = dataclasses.field(compare=False)
     stats: dict[str, TableStats]
-    notices: list[str]
+    messages: Messages
+    prompt_format: PromptFormat
+    has_corrections: bool  # see `Notices`
 
     def tables(self) -> dict[str, TokenTable]:
         return {role: TokenTable(self.folder / f"{role}.arrow", stats) for role, stats in self.stats.items()}
@@ -88,7 +92,8 @@ def _read(folder: Path) -> CacheEntry | None:
         if index["checksums"] != _checksums(folder):
             return None
         stats = {role: TableStats(**values) for role, values in index["stats"].items()}
-        return CacheEntry(folder, stats, index["notices"])
+        prompt_format = PromptFormat(**index["prompt_format"])
+        return CacheEntry(folder, stats, Messages(**index["messages"]), prompt_format, index["has_corrections"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
@@ -101,7 +106,6 @@ def _build(folder: Path, build: Callable[[Path], CacheEntry]) -> CacheEntry:
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    stats = {role: dataclasses.asdict(values) for role, values in entry.stats.items()}
-    index = {"stats": stats, "notices": entry.notices, "checksums": _checksums(folder)}
+    index = dataclasses.asdict(entry) | {"folder": None, "checksums": _checksums(folder)}
     (folder / _INDEX).write_text(json.dumps(index), encoding="utf-8")
     return entry

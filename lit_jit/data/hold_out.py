@@ -4,8 +4,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable
 
+from lit_jit.data.escaping import plain
 from lit_jit.data.example import Example
-from lit_jit.data.vocabulary import plain
 
 
 class HeldOut:
@@ -24,6 +24,8 @@ class HeldOut:
         if not self._keys and len(sizes) > 1:
             smallest = min(sorted(sizes), key=sizes.__getitem__)
             self._keys.add(smallest)
+        self.count = sum(sizes[key] for key in self._keys)
+        self.total = sizes.total()
 
     def __bool__(self) -> bool:
         return bool(self._keys)

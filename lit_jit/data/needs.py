@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from lit_jit.data.errors import DataError
 from lit_jit.data.vocabulary import Tokenizer
 
 
@@ -18,6 +19,13 @@ class ModelNeeds:
     max_length: int | None = None
     thresholds: tuple[int, ...] = ()  # lengths above which the model changes how it treats every position
     why_not_packed: Callable[[int], str | None] = _always_exact  # takes the length of the longest example
+
+    def check_ids(self, largest: int) -> None:
+        if self.vocab_size and largest >= self.vocab_size:
+            raise DataError(
+                f"The tokenizer gives the id {largest}, but the model has {self.vocab_size} embeddings. "
+                "Use the model's own tokenizer, or call resize_token_embeddings."
+            )
 
 
 @runtime_checkable

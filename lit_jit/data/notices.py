@@ -1,25 +1,45 @@
-"""Things that the user should know about their data: one warning per kind, however many rows it concerns."""
+"""Things that the user should know about their data: one message per kind, however many rows it concerns."""
 
 import warnings
 from dataclasses import dataclass, field
 
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+
+from lit_jit.data.unused import Unused
+
+
+@dataclass
+class Messages:
+    warnings: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # of what is probably as the user wants it
+
+    def show(self) -> None:
+        for remark in self.remarks:
+            rank_zero_info(remark)
+        for warning in self.warnings:
+            warnings.warn(warning, stacklevel=3)
+
 
 @dataclass
 class Notices:
-    seen: dict[str, tuple[int, str]] = field(default_factory=dict)  # text: (count, first place)
+    unused: Unused = field(default_factory=Unused)
+    # Whether 0.2.0 read any of this data wrongly. Its runs may then resume although their checksum differs.
+    has_corrections: bool = False
+    _warnings: dict[str, tuple[int, str]] = field(default_factory=dict)  # text: (count, first place)
+    _remarks: dict[str, None] = field(default_factory=dict)
 
     def add(self, text: str, where: str = "") -> None:
-        count, first = self.seen.get(text, (0, where))
-        self.seen[text] = (count + 1, first)
+        count, first = self._warnings.get(text, (0, where))
+        self._warnings[text] = (count + 1, first)
 
-    def messages(self) -> list[str]:
-        messages = []
-        for text, (count, where) in self.seen.items():
+    def remark(self, text: str) -> None:
+        self._remarks[text] = None
+
+    def messages(self) -> Messages:
+        messages = Messages(remarks=list(self._remarks))
+        for text, (count, where) in self._warnings.items():
             examples = "1 example" if count == 1 else f"{count} examples"
-            messages.append(f"{text} ({examples}, first at {where})" if where else text)
+            messages.warnings.append(f"{text} ({examples}, first at {where})" if where else text)
+        if line := self.unused.line():
+            (messages.warnings if self.unused.may_matter else messages.remarks).append(line)
         return messages
-
-
-def warn_all(messages: list[str]) -> None:
-    for message in messages:
-        warnings.warn(message, stacklevel=3)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lit_jit.data.packing.dataset import RowDataset
 from lit_jit.data.packing.schedule import Packer, Schedule, Step
+from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.data.store import TokenTable
 from lit_jit.data.vocabulary import Vocabulary
 
@@ -30,12 +31,14 @@ class PreparedData:
     row_length: int
     max_example_length: int
     thresholds: tuple[int, ...]
+    prompt_format: PromptFormat
+    has_corrections: bool  # 0.2.0 may have made other tokens or rows of the same data
 
     def dataset(self, role: str, batch_size: int) -> RowDataset:
         split = self.splits[role]
         row_length = self.max_example_length if split.packing == "padded" else self.row_length
         members = split.schedule.rows.members
-        return RowDataset(split.table, members, split.packing, row_length, batch_size, self.thresholds)
+        return RowDataset(split.table, members, split.packing, row_length, batch_size, self.thresholds, role == "train")
 
     def describe(self, batch_size: int, steps: list[Step]) -> str:
         """The line before training. `steps` are those of the first epoch."""
@@ -72,25 +75,39 @@ class RowSettings:
     def pack(self, tables: Mapping[str, TokenTable], row_length: int | None) -> tuple[dict[str, PreparedSplit], int]:
         """The splits, and the length of their rows."""
         packers = {role: self._packer(role, table) for role, table in tables.items()}
-        packers = {role: packer for role, packer in packers.items() if packer.count != 0}
+        packers = {role: packer for role, packer in packers.items() if len(packer.lengths)}
         longest = longest_example(tables)
         # A length that is too short comes from a resumed run with other data, which is refused next.
         if row_length is None or row_length < longest:
-            most_tokens = max((packer.tokens() for packer in packers.values()), default=0)
-            wanted = max(longest, min(_USUAL_ROW_LENGTH, most_tokens // _FEWEST_ROWS))
-            row_length = math.ceil(wanted / _ROW_MULTIPLE) * _ROW_MULTIPLE
+            largest = max(packers.values(), key=Packer.tokens, default=None)
+            row_length = self._row_length(largest, longest) if largest else _rounded(longest)
         splits = {
             role: PreparedSplit(packer.table, packer.schedule(row_length, self.seed), packer.packing)
             for role, packer in packers.items()
         }
         return splits, row_length
 
+    def _row_length(self, packer: Packer, longest: int) -> int:
+        """Each row repeats a shared prefix, so a long one needs the usual room beyond it."""
+        room = min(_USUAL_ROW_LENGTH, packer.tokens() // _FEWEST_ROWS)
+        usual = _rounded(max(longest, room))
+        prefix = packer.usual_prefix()
+        longer = _rounded(prefix + room)
+        if 2 * prefix <= usual or longer <= usual:
+            return usual
+        slots = {length: length * len(packer.schedule(length, self.seed).classes) for length in (usual, longer)}
+        return longer if 2 * slots[longer] <= slots[usual] else usual
+
     def _packer(self, role: str, table: TokenTable) -> Packer:
         if role == "predict":  # predictions come back in the source's order, one example a row
             return Packer(table, "padded", thresholds=())
         count = None if role == "train" else self.eval_examples
-        return Packer(table, self.packing, self.thresholds, count)
+        return Packer(table, self.packing, self.thresholds, count, spreads_copies=role == "train")
+
+
+def _rounded(length: int) -> int:
+    return math.ceil(length / _ROW_MULTIPLE) * _ROW_MULTIPLE
 
 
 def longest_example(tables: Mapping[str, TokenTable]) -> int:
-    return max(int(table.lengths.max()) for table in tables.values())
+    return max(int(table.lengths.max(initial=1)) for table in tables.values())

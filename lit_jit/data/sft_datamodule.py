@@ -1,35 +1,41 @@
 """The datamodules that feed `CausalLM`."""
 
 import dataclasses
+import datetime
 import functools
+import os
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lit_jit import formats
+from lit_jit.data import advice, preview
 from lit_jit.data.batch import Batch
-from lit_jit.data.cache import CacheEntry
+from lit_jit.data.chat.template import load_template, reads_clock
 from lit_jit.data.errors import DataError
 from lit_jit.data.layouts.reader import ExampleReader
 from lit_jit.data.needs import HasNeeds, ModelNeeds
-from lit_jit.data.notices import Notices, warn_all
-from lit_jit.data.order import OrderedDataModule, refuse_changes
+from lit_jit.data.notices import Messages, Notices
+from lit_jit.data.order import OrderedDataModule
 from lit_jit.data.packing.dataset import rows_per_device
 from lit_jit.data.packing.schedule import Step
-from lit_jit.data.prepared import PreparedData, RowSettings, longest_example
-from lit_jit.data.sources import Source, first_of, open_source, splits_for
-from lit_jit.data.tokenizing import LastEntry, Tokenizing
-from lit_jit.data.vocabulary import TokenizerOrName, Vocabulary
+from lit_jit.data.prepared import PreparedData
+from lit_jit.data.preparing import USUAL_VAL_FRACTION, Preparer, Request
+from lit_jit.data.preview import Shown
+from lit_jit.data.resuming import check_resumed
+from lit_jit.data.sources import Source, Sources
+from lit_jit.data.tokenizing import Tokenizing
+from lit_jit.data.vocabulary import TemplateSource, TokenizerOrName, Vocabulary
 from lit_jit.lightning_internals import datamodule_of
 
 _PACKINGS = ("shared", "packed", "padded")
 _MAX_EXAMPLE_LENGTH = 4096  # with seq_length=None
 _PREDICTION_BATCH_SIZE = 16
+_PREVIEW_CHECKS = 2000  # examples of each split from which a preview takes its warnings
 
 
 class SFTDataModule(OrderedDataModule):
@@ -48,6 +54,10 @@ class SFTDataModule(OrderedDataModule):
         encoding: Of text files, where the guess is wrong.
         special_tokens: Read a special token's spelling in a cell as that token.
         eval_examples: Validate and test on the first so many examples only.
+        chat_template: `True` sends flat layouts through the tokenizer's chat template. A model's name or a `.jinja`
+            file supplies a template, and does the same.
+        split: The name of the source's split to train on, such as `"train_sft"`.
+        val_split: The name of the split to validate on, in `val_source` or else in the source.
     """
 
     _squad_only = False
@@ -58,7 +68,7 @@ class SFTDataModule(OrderedDataModule):
         tokenizer: TokenizerOrName | None = None,
         *,
         val_source: Source | None = None,
-        val_fraction: float = 0.1,
+        val_fraction: float = USUAL_VAL_FRACTION,
         prompt: str | None = None,
         completion: str | None = None,
         weight_column: str | None = None,
@@ -70,6 +80,9 @@ class SFTDataModule(OrderedDataModule):
         encoding: str | None = None,
         special_tokens: bool = False,
         eval_examples: int | None = None,
+        chat_template: bool | str | os.PathLike | None = None,
+        split: str | None = None,
+        val_split: str | None = None,
     ) -> None:
         super().__init__()
         if packing not in _PACKINGS:
@@ -92,20 +105,32 @@ class SFTDataModule(OrderedDataModule):
         self.special_tokens = special_tokens
         self.eval_examples = eval_examples
         self.prepared_data: PreparedData | None = None  # by the latest `setup`
-        self._reader = ExampleReader(prompt, completion, weight_column, encoding, self._squad_only)
+        self.is_only_scored = False  # `finetune` sets this where it does not train, so nothing need be held out
+        self._split = split
+        self._val_split = val_split
+        self._chat_template = chat_template
+        self._borrowed_template: TemplateSource | None = None
+        self._date = datetime.date.today()  # for a chat template that reads the clock; a resumed run restores it
+        self._reader = ExampleReader(prompt, completion, weight_column, encoding, self._squad_only, bool(chat_template))
         self._needs = ModelNeeds()
         self._resumed: dict = {}  # what the run being resumed had resolved
-        self._last_entry = LastEntry()
-        self._packed_for: tuple | None = None
+        self._preparer = Preparer()
 
-    def preview(self, count: int) -> Iterator[dict[str, str]]:
-        """The source's first examples as read: before splitting, shortening or the end-of-text token."""
+    def preview(self, count: int, *, segments: bool = False) -> Iterator[Shown]:
+        """The source's first examples, before splitting or shortening.
+
+        With `segments`, each also has its whole text in parts with and without loss, and the warnings are training's.
+        """
         notices = Notices()
-        vocabulary = functools.cache(self._load_vocabulary)
-        split = first_of(open_source(self.source), "train")
-        for layout, example in islice(self._reader.read(split, notices), count):
-            yield {"prompt": layout.shown_prompt(example, vocabulary), "completion": example.completion or ""}
-        warn_all(notices.messages())
+        split = self._sources.first_split(self._reader.options(Notices()))
+        examples = [example for _, example in islice(self._reader.read(split, notices), count)]
+        if not segments and not any(example.conversation or example.ids for example in examples):
+            yield from map(preview.as_read, examples)
+            notices.messages().show()
+            return
+        request = self._request("fit", self._load_vocabulary(), limit=max(count, _PREVIEW_CHECKS))
+        yield from islice(preview.as_tokenized(request.tokenizing, split, segments), count)
+        preview.check(request, self._announce)
 
     @override
     def setup(self, stage: str | None = None) -> None:
@@ -116,7 +141,10 @@ class SFTDataModule(OrderedDataModule):
         module = self.trainer.lightning_module if self.trainer else None
         if isinstance(module, HasNeeds):
             self._needs = module.data_needs()
-        self._prepare(stage if stage in ("validate", "test", "predict") else "fit", self._load_vocabulary())
+        vocabulary = self._load_vocabulary()
+        if self.trainer is not None and reads_clock(vocabulary):  # ranks may start on either side of midnight
+            self._date = self.trainer.strategy.broadcast(self._date)
+        self._prepare(stage if stage in ("validate", "test", "predict") else "fit", vocabulary)
 
     @override
     def train_dataloader(self) -> DataLoader:
@@ -142,26 +170,30 @@ class SFTDataModule(OrderedDataModule):
         state = super().state_dict()
         if self._has_split("train"):
             state["settings"] = self.resolved_settings()
+            state["date"] = self._date.isoformat()
         return state
 
     @override
     def load_state_dict(self, state_dict: dict) -> None:
         super().load_state_dict(state_dict)
-        if "settings" not in state_dict or self.trainer is None or self.trainer.state.fn != "fit":
+        if "settings" not in state_dict or self.trainer is None:
             return
-        if self._resume_point.position == (
-            0,
-            0,
-        ):  # nothing to spoil; Lightning's Tuner saves such a state around its trials
+        if "date" in state_dict:
+            self._date = datetime.date.fromisoformat(state_dict["date"])
+        has_begun = self._resume_point.position != (0, 0)  # Lightning's Tuner saves such a state around its trials
+        if self.trainer.state.fn != "fit" or not has_begun:
             return
         self._resumed = state_dict["settings"]
         self._prepare("fit", self.prepared_data.vocabulary if self.prepared_data else self._load_vocabulary())
-        refuse_changes(self._resumed, self.resolved_settings())
+        assert self.prepared_data is not None
+        may_differ = state_dict.get(formats.UNCORRECTED_KEY, False) and self.prepared_data.has_corrections
+        check_resumed(self._resumed, self.resolved_settings(), self.prepared_data, may_differ)
 
     def resolved_settings(self) -> formats.Settings:
         """Everything that decides which examples each step gets. Empty where no training data is prepared."""
         if self.prepared_data is None or not self._has_split("train"):
             return {}
+        checksums = {role: split.table.stats.checksum[:16] for role, split in self.prepared_data.splits.items()}
         return {
             "seq_length": self.prepared_data.row_length,
             "max_example_length": self.prepared_data.max_example_length,
@@ -171,8 +203,12 @@ class SFTDataModule(OrderedDataModule):
             "seed": self.seed,
             "val_fraction": self.val_fraction,
             "devices": self._trainer_ranks,
-            formats.DATA_CHECKSUM_KEY: self.prepared_data.splits["train"].table.stats.checksum[:16],
-        }
+            formats.DATA_CHECKSUM_KEY: checksums["train"],
+        } | ({formats.VALIDATION_CHECKSUM_KEY: checksums["val"]} if "val" in checksums else {})
+
+    @property
+    def _sources(self) -> Sources:
+        return Sources(self.source, self.val_source, self._split, self._val_split)
 
     def _has_split(self, role: str) -> bool:
         return self.prepared_data is not None and role in self.prepared_data.splits
@@ -181,60 +217,50 @@ class SFTDataModule(OrderedDataModule):
         tokenizer = self._needs.tokenizer if self.tokenizer is None else self.tokenizer
         if tokenizer is None:
             raise DataError("There is no tokenizer. Give one to the datamodule, to CausalLM or to finetune.")
-        return Vocabulary(tokenizer)
+        if self._borrowed_template is None and not isinstance(self._chat_template, bool | None):
+            self._borrowed_template = load_template(self._chat_template)
+        return Vocabulary(tokenizer, self._borrowed_template)
 
-    def _prepare(self, stage: str, vocabulary: Vocabulary) -> None:
-        needs = self._needs
+    def _request(self, stage: str, vocabulary: Vocabulary, limit: int | None = None) -> Request:
         max_length = self.seq_length or self._resumed.get("max_example_length") or _MAX_EXAMPLE_LENGTH
-        max_length = min(max_length, needs.max_length or max_length)
-        entry = self._tokenize_source(stage, vocabulary, max_length)
-        tables = entry.tables()
-        why_padded = None if self.packing == "padded" else needs.why_not_packed(longest_example(tables))
-        rows = RowSettings("padded" if why_padded else self.packing, needs.thresholds, self.eval_examples, self.seed)
-        row_length = self.seq_length or self._resumed.get("seq_length")
-        packed_for = (entry, rows, why_padded, self.seq_length)
-        if (
-            self.prepared_data
-            and packed_for == self._packed_for
-            and row_length in (None, self.prepared_data.row_length)
-        ):
-            self.prepared_data = dataclasses.replace(
-                self.prepared_data, vocabulary=vocabulary, max_example_length=max_length
-            )
-            return
-        splits, row_length = rows.pack(tables, row_length)
-        self.prepared_data = PreparedData(splits, vocabulary, rows.packing, row_length, max_length, needs.thresholds)
-        self._packed_for = packed_for
-        if self._trainer_rank == 0:
-            self._announce(self.prepared_data, entry.notices, why_padded)
-
-    def _tokenize_source(self, stage: str, vocabulary: Vocabulary, max_length: int) -> CacheEntry:
         tokenizing = Tokenizing(
-            splits=splits_for(stage, self.source, self.val_source),
-            reader=dataclasses.replace(self._reader, labelled=stage != "predict"),
+            splits={},
+            reader=dataclasses.replace(self._reader, labelled=stage != "predict", limit=limit),
             vocabulary=vocabulary,
-            max_example_length=max_length,
+            max_example_length=min(max_length, self._needs.max_length or max_length),
             special_tokens=self.special_tokens,
+            date=self._date,
             val_fraction=self.val_fraction,
             seed=self.seed,
             shows_progress=self._trainer_rank == 0,
+            mentions_template=self._chat_template is None and not self.special_tokens,
         )
-        entry = tokenizing.run(self._last_entry)
-        largest_id = max(stats.largest_id for stats in entry.stats.values())
-        if self._needs.vocab_size and largest_id >= self._needs.vocab_size:
-            raise DataError(
-                f"The tokenizer gives the id {largest_id}, but the model has {self._needs.vocab_size} embeddings. "
-                "Use the model's own tokenizer, or call resize_token_embeddings."
-            )
-        return entry
+        return Request(
+            stage=stage,
+            sources=self._sources,
+            tokenizing=tokenizing,
+            needs=self._needs,
+            packing=self.packing,
+            seq_length=self.seq_length,
+            resumed_row_length=self._resumed.get("seq_length"),
+            eval_examples=self.eval_examples,
+            is_only_scored=self.is_only_scored,
+        )
 
-    def _announce(self, prepared: PreparedData, notices: list[str], why_padded: str | None) -> None:
-        warn_all(notices)
-        if why_padded:
-            rank_zero_warn(f"Using packing='padded', because {why_padded}.")
+    def _prepare(self, stage: str, vocabulary: Vocabulary) -> None:
+        self.prepared_data, messages = self._preparer.prepare(self._request(stage, vocabulary), self.prepared_data)
+        if messages and self._trainer_rank == 0:
+            self._announce(self.prepared_data, messages)
+
+    def _announce(self, prepared: PreparedData, messages: Messages) -> None:
         if "train" in prepared.splits:
+            batch_size = self._rows_per_batch(prepared)
             first_epoch = self._steps_of_epoch(prepared, "train")(0)
-            rank_zero_info(prepared.describe(self._rows_per_batch(prepared), first_epoch))
+            messages.remarks.append(prepared.describe(batch_size, first_epoch))
+            messages.warnings += advice.on_steps(
+                prepared.splits["train"], len(first_epoch), batch_size, bool(self.micro_batch_size), self.trainer
+            )
+        messages.show()
 
     def _rows_per_batch(self, prepared: PreparedData) -> int:
         default = rows_per_device(self._trainer_device_type == "cpu", prepared.packing)

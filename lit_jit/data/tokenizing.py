@@ -1,20 +1,24 @@
 """Reads, splits and tokenizes a source into tables."""
 
+import datetime
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from lit_jit.data import advice
 from lit_jit.data.cache import CacheEntry, cached
+from lit_jit.data.chat.template import ChatTemplate, reads_clock
 from lit_jit.data.errors import DataError
 from lit_jit.data.example import Example
 from lit_jit.data.hold_out import HeldOut
 from lit_jit.data.layouts.base import Layout
-from lit_jit.data.layouts.reader import ExampleReader
+from lit_jit.data.layouts.cells import Escape
+from lit_jit.data.layouts.reader import ExampleReader, Read
 from lit_jit.data.notices import Notices
+from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.data.sources.split import Split
 from lit_jit.data.store import TableStats, write_table
 from lit_jit.data.tokens import Encoder, Tokens
@@ -22,8 +26,6 @@ from lit_jit.data.vocabulary import Vocabulary
 
 _CHUNK_CHARS = 1 << 20  # that go to the tokenizer at once
 _LEAST_CHARS = 200  # that an example counts as
-
-_Read = tuple[Layout, Example]
 
 
 @dataclass
@@ -41,20 +43,31 @@ class Tokenizing:
     vocabulary: Vocabulary
     max_example_length: int
     special_tokens: bool
+    date: datetime.date  # for a chat template that reads the clock
     val_fraction: float  # of "train" that becomes "val", where there is none
     seed: int
     shows_progress: bool
+    mentions_template: bool  # where flat data passes the tokenizer's chat template by
+    _layouts: dict[str, dict[Layout, None]] = field(default_factory=dict)  # that each role's rows had
 
     def run(self, last: LastEntry) -> CacheEntry:
         contents = {role: split.digest() for role, split in self.splits.items()}
         hold_out = (self.val_fraction, self.seed) if self._holds_out else None
-        settings = (contents, self.reader, self.max_example_length, self.special_tokens, hold_out)
+        chat = (self.vocabulary.chat_template, self.mentions_template, reads_clock(self.vocabulary) and self.date)
+        settings = (contents, self.reader, self.max_example_length, self.special_tokens, hold_out, chat)
         tokenizer_digest = self.vocabulary.digest()
         key = (settings, tokenizer_digest or self.vocabulary.tokenizer)
         if last.key != key or last.entry is None or not last.entry.folder.exists():
-            last.entry = cached(key if tokenizer_digest else None, self._build)
+            last.entry = cached(key if tokenizer_digest and not self.reader.limit else None, self._build)
             last.key = key
         return last.entry
+
+    def escape(self, notices: Notices) -> Escape | None:
+        return None if self.special_tokens else partial(self.vocabulary.spellings.escape, notices=notices)
+
+    def encoder(self, scoring: bool, notices: Notices) -> Encoder:
+        template = ChatTemplate(self.vocabulary, self.date)
+        return Encoder(self.vocabulary, template, self.max_example_length, scoring, notices)
 
     @property
     def _holds_out(self) -> bool:
@@ -62,18 +75,24 @@ class Tokenizing:
 
     def _build(self, folder: Path) -> CacheEntry:
         notices = Notices()
-        escape = None if self.special_tokens else partial(self.vocabulary.escape, notices=notices)
-        streams: dict[str, Iterable[_Read]] = {}
+        streams: dict[str, Iterable[Read]] = {}
         for role, split in self.splits.items():
-            streams[role] = self.reader.read(split, notices, escape)
+            streams[role] = self.reader.read(split, notices, self.escape(notices))
         if self._holds_out and (held_out := self._held_out(notices)):
-            validation: list[_Read] = []  # fills while "train" is written
+            validation: list[Read] = []  # fills while "train" is written
             streams = {"train": _divert(streams["train"], held_out, validation), "val": validation}
         stats = {role: self._write(folder, role, stream, notices) for role, stream in streams.items()}
         if "train" in stats and not stats["train"].target_weight:
-            why = "; ".join(notices.messages()) or "every weight is 0, or there are no tokens"
+            why = "; ".join(notices.messages().warnings) or "every weight is 0, or there are no tokens"
             raise DataError(f"{self.splits['train'].name} leaves nothing to train on: {why}.")
-        return CacheEntry(folder, stats, notices.messages())
+        layouts = list(next(iter(self._layouts.values())))
+        if self.reader.labelled:
+            advice.on_chat_template(layouts, bool(self.vocabulary.chat_template) and self.mentions_template, notices)
+        entry = CacheEntry(
+            folder, stats, notices.messages(), self._prompt_format(layouts[0], stats), notices.has_corrections
+        )
+        entry.messages.warnings += advice.on_overlap(entry.tables())
+        return entry
 
     def _held_out(self, notices: Notices) -> HeldOut:
         split = self.splits["train"]
@@ -81,20 +100,37 @@ class Tokenizing:
         held_out = HeldOut(examples, self.val_fraction, self.seed)
         if not held_out:
             notices.add(f"{split.name} has one passage or prompt only, so nothing was held out. Give val_source.")
+        else:
+            advice.on_share_held_out(held_out, self.val_fraction, notices)
         return held_out
 
-    def _write(self, folder: Path, role: str, stream: Iterable[_Read], notices: Notices) -> TableStats:
-        encoder = Encoder(self.vocabulary, self.max_example_length, scoring=role != "train", notices=notices)
-        shown = iter(tqdm(stream, f"Tokenizing {role}", unit=" examples", delay=1, disable=not self.shows_progress))
-        layout, first = next(shown)
-        examples = chain([first], (example for _, example in shown))
-        stats = write_table(folder / f"{role}.arrow", _encoded(examples, layout, encoder), layout.name)
+    def _write(self, folder: Path, role: str, stream: Iterable[Read], notices: Notices) -> TableStats:
+        encoder = self.encoder(scoring=role != "train", notices=notices)
+        shown = tqdm(stream, f"Tokenizing {role}", unit=" examples", delay=1, disable=not self.shows_progress)
+        layouts = self._layouts[role] = {}
+        stats = write_table(folder / f"{role}.arrow", _encoded(shown, encoder, layouts))
+        stats.layout = " and ".join(dict.fromkeys(layout.name for layout in layouts))
         stats.shortened = encoder.shortened
         stats.skipped = encoder.skipped
+        stats.stops = sorted(encoder.stops)
+        stats.has_free_answers = encoder.has_free_answers
         return stats
 
+    def _prompt_format(self, layout: Layout, stats: dict[str, TableStats]) -> PromptFormat:
+        # SQuAD's own answers keep their fixed room, so that scores stay comparable.
+        keeps_room = self.reader.squad_only and not any(table.has_free_answers for table in stats.values())
+        has_answers = layout.name != "text" and not keeps_room
+        return PromptFormat(
+            layout=layout.name,
+            prompt=layout.prompt_template,
+            is_chat=layout.name == "chat" or (layout.as_chat and layout.is_flat),
+            is_users_template=layout.prompt is not None,
+            special_tokens=self.special_tokens,
+            longest_answer=max(table.longest_answer for table in stats.values()) if has_answers else 0,
+        )
 
-def _divert(stream: Iterable[_Read], held_out: HeldOut, aside: list[_Read]) -> Iterator[_Read]:
+
+def _divert(stream: Iterable[Read], held_out: HeldOut, aside: list[Read]) -> Iterator[Read]:
     for layout, example in stream:
         if example in held_out:
             aside.append((layout, example))
@@ -102,14 +138,20 @@ def _divert(stream: Iterable[_Read], held_out: HeldOut, aside: list[_Read]) -> I
             yield layout, example
 
 
-def _encoded(examples: Iterable[Example], layout: Layout, encoder: Encoder) -> Iterator[Tokens]:
+def _encoded(stream: Iterable[Read], encoder: Encoder, layouts: dict[Layout, None]) -> Iterator[Tokens]:
+    """In chunks of one layout. Each layout that occurs is added to `layouts`."""
+    current = None
     chunk: list[Example] = []
     size = 0
-    for example in examples:
-        chunk.append(example)
-        size += example.characters + _LEAST_CHARS
-        if size > _CHUNK_CHARS:
-            yield from layout.encode(chunk, encoder)
+    for layout, example in stream:
+        if current and (layout is not current or size > _CHUNK_CHARS):
+            yield from current.encode(chunk, encoder)
             chunk = []
             size = 0
-    yield from layout.encode(chunk, encoder)
+        if layout is not current:
+            layouts[layout] = None
+            current = layout
+        chunk.append(example)
+        size += example.characters + _LEAST_CHARS
+    if current:
+        yield from current.encode(chunk, encoder)

@@ -1,8 +1,10 @@
 """examples -> tokens: ids, which of them carry loss, and what to do when they do not fit."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from lit_jit.data.chat.template import ChatTemplate
 from lit_jit.data.example import Example, Span
 from lit_jit.data.notices import Notices
 from lit_jit.data.vocabulary import Vocabulary
@@ -19,6 +21,7 @@ class Tokens:
     example: Example
     prompt: list[int] = field(default_factory=list)  # what generation starts from; empty in training
     stop: int | None = None  # the token that ends an answer, where a chat template has its own
+    span_weights: list[float] = field(default_factory=list)  # empty where all are 1
 
 
 @dataclass
@@ -26,11 +29,14 @@ class Encoder:
     """The tools with which a layout encodes its examples."""
 
     vocabulary: Vocabulary
+    template: ChatTemplate
     max_length: int  # of an example
     scoring: bool  # keep every example, and let no answer steer how its prompt is shortened
     notices: Notices
     shortened: int = 0
     skipped: int = 0
+    stops: set[int] = field(default_factory=set)  # the tokens that end what carries loss
+    has_free_answers: bool = False  # SQuAD answers that are no part of their passage
 
     def encode_pairs(self, examples: list[Example]) -> Iterator[tuple[list[int], Span]]:
         """Each example's ids, and the span of its completion with the end-of-text token.
@@ -39,27 +45,38 @@ class Encoder:
         """
         vocabulary = self.vocabulary
         prompts = vocabulary.encode_all([example.prompt for example in examples])
-        completions = vocabulary.encode_all([example.completion or "" for example in examples])
-        for prompt, completion in zip(prompts, completions, strict=True):
+        texts = [self._up_to_own_end(example.completion or "") for example in examples]
+        completions = vocabulary.encode_all(texts, continues=True)
+        for example, prompt, text, completion in zip(examples, prompts, texts, completions, strict=True):
+            if vocabulary.starts_with_space and not prompt:
+                completion = vocabulary.encode(text)
+            self._check_pair(example)
             ending = [] if completion[-1:] == [vocabulary.eos] else [vocabulary.eos]
             ids = vocabulary.with_bos(prompt + completion) + ending
+            self.stops.add(vocabulary.eos)
             yield ids, (len(vocabulary.with_bos(prompt)), len(ids))
 
-    def fit(self, example: Example, ids: list[int], spans: list[Span]) -> Iterator[Tokens]:
-        """Yields the example with its prompt shortened as needed, or nothing if it has to be skipped."""
-        answer_start = spans[0][0]
-        prompt = ids[:answer_start]
-        answer = ids[answer_start:]
-        room = self.max_length - (min(ANSWER_ROOM, self.max_length // 4) if self.scoring else len(answer))
+    def fit(
+        self, whole: Tokens, given: int | None = None, encode_prompt: Callable[[str], list[int]] | None = None
+    ) -> Iterator[Tokens]:
+        """Yields the example with its prompt shortened as needed, or nothing if it has to be skipped.
+
+        Generation starts after `given` ids, or else at the last span. `encode_prompt` encodes a shortened prompt.
+        """
+        example = whole.example
+        answer_start = whole.spans[0][0]
+        prompt = whole.ids[:answer_start]
+        answer = whole.ids[answer_start:]
+        room = self.prompt_room if self.scoring else self.max_length - len(answer)
         change = ""
         if len(prompt) > room and example.passage:
-            window = windowed_prompt(example, self.vocabulary, room, self.max_length, around_answer=not self.scoring)
-            if window:
+            encode = encode_prompt or self._encode_prompt
+            if window := windowed_prompt(example, encode, room, self.max_length, around_answer=not self.scoring):
                 prompt = window
                 change = "a window of the passage was kept"
-        earlier_turns = ids[answer_start : spans[-1][0]]
+        earlier_turns = whole.ids[answer_start : whole.spans[-1][0] if given is None else given]
         asked = self.keep_end(prompt + earlier_turns, room) if self.scoring else []
-        without_loss = Tokens(asked, [], example, asked, stop=ids[-1])
+        without_loss = Tokens(asked, [], example, asked, whole.stop)
         if example.completion is None:
             if change or len(prompt) > room:
                 change = change or "the prompt lost its start"
@@ -77,23 +94,71 @@ class Encoder:
             prompt = self.keep_end(prompt, self.max_length - len(answer))
             change = "the prompt lost its start"
         if change:
-            text = f"Shortened to fit {self.max_length} tokens: {change}. Raise seq_length to keep all"
-            self.note_shortened(text, example)
+            self._note_cut(change, example)
         shift = len(prompt) - answer_start
-        moved = [(max(start + shift, 1), end + shift) for start, end in spans]
-        yield Tokens(prompt + answer, moved, example, asked, stop=ids[-1])
+        moved = [(max(start + shift, 1), end + shift) for start, end in whole.spans]
+        yield Tokens(prompt + answer, moved, example, asked, whole.stop, whole.span_weights)
+
+    def fit_turns(self, whole: Tokens, given: int, ending: list[int]) -> Iterator[Tokens]:
+        """As `fit`, but the late turns go before the prompt loses its start. `ending` then closes what is left."""
+        if len(whole.ids) <= self.max_length or len(whole.spans) == 1:
+            yield from self.fit(whole, given)
+            return
+        self.notices.has_corrections = True
+        count = sum(end + len(ending) <= self.max_length for _, end in whole.spans)
+        *earlier, (start, end) = whole.spans[: count or 1]
+        spans = [*earlier, (start, end + len(ending))]
+        early = Tokens(whole.ids[:end] + ending, spans, whole.example, [], whole.stop, whole.span_weights[: len(spans)])
+        asked = self.keep_end(whole.ids[:given], self.prompt_room) if self.scoring else []
+        for tokens in self.fit(early):
+            if tokens.spans:
+                self.shortened -= not count  # `fit` has counted it
+                self._note_cut("the later turns were left out", whole.example)
+            yield dataclasses.replace(tokens, prompt=asked)
+
+    @property
+    def prompt_room(self) -> int:
+        return self.max_length - min(ANSWER_ROOM, self.max_length // 4)
 
     def keep_end(self, ids: list[int], room: int) -> list[int]:
         """The last ids that fit, after the BOS if there is one."""
         if len(ids) <= room:
             return ids or [self.vocabulary.eos]  # generation needs something to start from
-        if self.vocabulary.bos is None:
+        if ids[0] != self.vocabulary.bos:
             return ids[-room:]
         return [ids[0], *ids[len(ids) - room + 1 :]]
 
     def note_shortened(self, text: str, example: Example) -> None:
         self.shortened += 1
         self.notices.add(text, example.where)
+
+    def _encode_prompt(self, text: str) -> list[int]:
+        return self.vocabulary.with_bos(self.vocabulary.encode(text))
+
+    def _up_to_own_end(self, completion: str) -> str:
+        """Formatted text has its end-of-text token already, often with a line break after it."""
+        trimmed = completion.rstrip()
+        if trimmed == completion:
+            return completion
+        last = self.vocabulary.spellings.pattern.split(trimmed)[-2:]
+        has_own_end = last[-1] == "" and self.vocabulary.specials.get(last[0]) == self.vocabulary.eos
+        self.notices.has_corrections |= has_own_end
+        return trimmed if has_own_end else completion
+
+    def _check_pair(self, example: Example) -> None:
+        if example.prompt and self.vocabulary.starts_with_space:
+            self.notices.has_corrections = True
+        if example.prompt.endswith(" ") and (example.completion or "").strip():
+            self.notices.add(
+                "A prompt ends in a space, which moves the token boundary: the space becomes a token of its own, "
+                "where the tokenizer would join it to the answer's first word. Move it to the completion's start",
+                example.where,
+            )
+
+    def _note_cut(self, change: str, example: Example) -> None:
+        self.note_shortened(
+            f"Shortened to fit {self.max_length} tokens: {change}. Raise seq_length to keep all", example
+        )
 
     def _note_skipped(self, example: Example) -> None:
         self.skipped += 1

@@ -3,17 +3,18 @@
 import hashlib
 import json
 import os
-import re
-from collections.abc import Iterable
-from typing import Protocol, TypeAlias
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple, Protocol, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
 from lit_jit.data.errors import DataError
-from lit_jit.data.notices import Notices
+from lit_jit.data.escaping import Spellings, plain
+from lit_jit.errors import reason_of
 
-# Unicode noncharacters, which no real text has. Placed inside a special token's spelling, they mark it as text.
-_GUARD = "\ufdd0\ufde7\ufdd3"
+_OPTIONS = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+_ANCHOR = "\n"  # SentencePiece joins it to nothing
 
 
 class PlainTokenizer(Protocol):
@@ -26,6 +27,15 @@ class PlainTokenizer(Protocol):
 
 Tokenizer: TypeAlias = PreTrainedTokenizerBase | PlainTokenizer
 TokenizerOrName: TypeAlias = str | Tokenizer | os.PathLike
+TemplateSource: TypeAlias = str | dict[str, str]  # a chat template, or several by name
+
+
+class Stretch(NamedTuple):
+    """A special token, or the text between two of them."""
+
+    text: str
+    ids: list[int]
+    continues: bool  # it is encoded as the middle of a text
 
 
 def load_tokenizer(name: str | os.PathLike, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
@@ -36,20 +46,16 @@ def load_tokenizer(name: str | os.PathLike, trust_remote_code: bool = False) -> 
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what a folder with only a model config gives
             raise OSError("it has no vocabulary")
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
         raise DataError(
-            f"No tokenizer could be loaded from {name}: {reason} Check the name, or pass a tokenizer."
+            f"No tokenizer could be loaded from {name}: {reason_of(error)} Check the name, or pass a tokenizer."
         ) from None
     return tokenizer
 
 
-def plain(text: str) -> str:
-    """`text` as the user wrote it, without what `Vocabulary.escape` added."""
-    return text.replace(_GUARD, "")
-
-
 class Vocabulary:
-    def __init__(self, tokenizer: TokenizerOrName) -> None:
+    """`chat_template` takes the place of the tokenizer's own, which stays as it is."""
+
+    def __init__(self, tokenizer: TokenizerOrName, chat_template: TemplateSource | None = None) -> None:
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(tokenizer)
         self.tokenizer: PreTrainedTokenizerBase = tokenizer  # or a plain one, whose methods `_is_plain` guards
@@ -64,38 +70,46 @@ class Vocabulary:
             raise DataError("The tokenizer has no end-of-text token, so answers could not end. Set its eos_token.")
         self.eos: int = eos
         self.specials = {} if self._is_plain else self._special_tokens()
+        self.spellings = Spellings(self.specials)
         self.bos = None if self._is_plain else self._added_bos()
-        spellings = sorted((text for text in self.specials if len(text) > 1), key=len, reverse=True)
-        any_spelling = "|".join(map(re.escape, spellings)) or "(?!)"
-        self.special_pattern = re.compile(f"({any_spelling})")
+        self.chat_template = None if self._is_plain else chat_template or getattr(tokenizer, "chat_template", None)
 
     @property
-    def has_chat_template(self) -> bool:
-        return not self._is_plain and bool(self.tokenizer.chat_template)
+    def has_offsets(self) -> bool:
+        return not self._is_plain and self.tokenizer.is_fast
 
-    def render_chat(self, messages: list[dict[str, str]]) -> str:
-        return self.tokenizer.apply_chat_template(messages, tokenize=False)
-
-    def escape(self, text: str, where: str, notices: Notices) -> str:
-        """Keeps each special token's spelling in `text` from becoming that token."""
-        escaped, count = self.special_pattern.subn(lambda match: match[0][0] + _GUARD + match[0][1:], text)
-        if count:
-            notices.add(
-                "A cell spells a special token, which was kept as plain text. "
-                "If the data is formatted already, set special_tokens=True",
-                where,
-            )
-        return escaped
+    @cached_property
+    def starts_with_space(self) -> bool:
+        """Whether the tokenizer puts a space before each text, as SentencePiece does."""
+        anchor, alone, anchored = self._tokenize([_ANCHOR, "a", _ANCHOR + "a"])
+        return anchored[: len(anchor)] == anchor and anchored[len(anchor) :] != alone
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
 
-    def encode_all(self, texts: list[str]) -> list[list[int]]:
-        """Ids with no BOS or EOS added."""
-        if self._is_plain:
-            return [[int(token) for token in self.tokenizer.text_to_ids(text)] for text in texts]
-        encoded = self._tokenize(texts, split_special_tokens=False)
-        return [self._encode_escaped(text) if _GUARD in text else ids for text, ids in zip(texts, encoded, strict=True)]
+    def encode_all(self, texts: list[str], continues: bool = False) -> list[list[int]]:
+        """Ids with no BOS or EOS added. With `continues`, each text follows another, and gains no space."""
+        encoded = self._tokenize([plain(text) for text in texts], continues)
+        for index, text in enumerate(texts):
+            if self.spellings.hides_one(text):
+                encoded[index] = [token for stretch in self.stretches(text, continues) for token in stretch.ids]
+        return encoded
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoded = self.tokenizer(text, split_special_tokens=False, return_offsets_mapping=True, **_OPTIONS)
+        return encoded["input_ids"], encoded["offset_mapping"]
+
+    def stretches(self, text: str, continues: bool = False) -> Iterator[Stretch]:
+        """The way to encode a text in which some spellings are tokens and others are not."""
+        for index, part in enumerate(self.spellings.pattern.split(text)):
+            if index % 2:
+                yield Stretch(part, [self.specials[part]], continues=False)
+                continues = self._tokenize([part + "a"])[0][1:] != self._tokenize(["a"])[0]
+            elif part:
+                yield Stretch(part, self.encode_as_text(part, continues), continues)
+
+    def encode_as_text(self, text: str, continues: bool) -> list[int]:
+        return self._tokenize([plain(text)], continues, split_special_tokens=True)[0]
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Exactly one BOS, for a tokenizer that uses one, however many a template wrote."""
@@ -122,7 +136,7 @@ class Vocabulary:
         state = json.loads(backend.to_str())
         for setting in ("padding", "truncation"):  # any call of the tokenizer may change these
             state.pop(setting, None)
-        identity = (state, self.tokenizer.chat_template, self.bos, self.eos, self.specials)
+        identity = (state, self.bos, self.eos, self.specials, self.tokenizer.special_tokens_map)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
     def _has(self, method: str) -> bool:
@@ -139,15 +153,22 @@ class Vocabulary:
         with_specials = self.tokenizer("a")["input_ids"]
         return bos if with_specials[:1] == [bos] and self.encode("a")[:1] != [bos] else None
 
-    def _tokenize(self, texts: list[str], split_special_tokens: bool) -> list[list[int]]:
-        if not texts:
-            return []
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self.tokenizer(texts, split_special_tokens=split_special_tokens, **options)["input_ids"]
+    def _tokenize(
+        self, texts: list[str], continues: bool = False, split_special_tokens: bool = False
+    ) -> list[list[int]]:
+        if continues and self.starts_with_space:
+            return self._tokenize_anchored(texts, split_special_tokens)
+        if self._is_plain or not texts:
+            return [[int(token) for token in self.tokenizer.text_to_ids(text)] for text in texts]
+        return self.tokenizer(texts, split_special_tokens=split_special_tokens, **_OPTIONS)["input_ids"]
 
-    def _encode_escaped(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for index, part in enumerate(self.special_pattern.split(text)):
-            is_special = index % 2 == 1
-            ids += [self.specials[part]] if is_special else self._tokenize([plain(part)], split_special_tokens=True)[0]
-        return ids
+    def _tokenize_anchored(self, texts: list[str], split_special_tokens: bool) -> list[list[int]]:
+        """The space goes to an anchor before each text, which is then cut off."""
+        anchored = [_ANCHOR + text for text in ["", *texts]]
+        anchor, *encoded = self._tokenize(anchored, split_special_tokens=split_special_tokens)
+        for index, ids in enumerate(encoded):
+            if ids[: len(anchor)] == anchor:
+                encoded[index] = ids[len(anchor) :]
+            else:  # the text's own line breaks joined the anchor
+                encoded[index] = self._tokenize([texts[index]], split_special_tokens=split_special_tokens)[0]
+        return encoded

@@ -1,15 +1,15 @@
 """Shortens a passage that is too long to the part that matters."""
 
 import re
+from collections.abc import Callable
 
 from lit_jit.data.example import Example, Span
-from lit_jit.data.vocabulary import Vocabulary
 
 _MOST_CHARS_A_TOKEN = 32
 
 
 def windowed_prompt(
-    example: Example, vocabulary: Vocabulary, room: int, max_length: int, around_answer: bool
+    example: Example, encode: Callable[[str], list[int]], room: int, max_length: int, around_answer: bool
 ) -> list[int] | None:
     """The prompt with the widest part of its passage that fits, around the answer or else the question's words."""
     assert example.passage
@@ -26,7 +26,7 @@ def windowed_prompt(
     high = min(len(passage), _MOST_CHARS_A_TOKEN * max_length)
     while low <= high:
         extra = (low + high) // 2
-        ids = vocabulary.with_bos(vocabulary.encode(before + _around(passage, core, extra) + after))
+        ids = encode(before + _around(passage, core, extra) + after)
         if len(ids) <= room:
             best = ids
             low = extra + 1

@@ -4,10 +4,20 @@ from torch import nn
 
 from lit_jit.lm.errors import ModelError
 
+TOKEN_ROWS = "trainable_tokens_delta"  # in the names of PEFT's weights for `train_tokens`
+
 
 def without_frozen(state: dict, module: nn.Module) -> dict:
     frozen = {name for name, weight in module.named_parameters(remove_duplicate=False) if not weight.requires_grad}
     return {name: value for name, value in state.items() if name not in frozen}
+
+
+def freeze_unsaved_tokens(state: dict, module: nn.Module) -> None:
+    """A run of 0.2.0 trained no added tokens, so its optimizer has no place for them."""
+    if not any(TOKEN_ROWS in name for name in state):
+        for name, weight in module.named_parameters():
+            if TOKEN_ROWS in name:
+                weight.requires_grad_(False)
 
 
 def check_fits(state: dict, module: nn.Module) -> None:

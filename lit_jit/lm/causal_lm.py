@@ -1,17 +1,19 @@
 """The LightningModule for fine-tuning a transformers language model."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from transformers.utils import ModelOutput
 from typing_extensions import override
 
 from lit_jit import formats
-from lit_jit.data.batch import Batch, Record
+from lit_jit.data.batch import Batch
 from lit_jit.data.errors import DataError
 from lit_jit.data.layouts import scoring_of
 from lit_jit.data.layouts.base import Metric
@@ -20,16 +22,18 @@ from lit_jit.data.sft_datamodule import prepared_data_of
 from lit_jit.data.vocabulary import TokenizerOrName, Vocabulary
 from lit_jit.lightning_internals import attached_trainer, settle_resumed_loop
 from lit_jit.lm import adapter_state, sharding
+from lit_jit.lm.added_tokens import embedding_rows
 from lit_jit.lm.attention.choice import alternatives_to, check_kernel_name, choose_kernel
 from lit_jit.lm.attention.function import rehearse, tree_attention_on
 from lit_jit.lm.attention.tree import Tree
 from lit_jit.lm.averaging import StepAverage, total_norm
 from lit_jit.lm.errors import ModelError
-from lit_jit.lm.evaluation import Evaluation, Tally, answer
+from lit_jit.lm.evaluation import Answerer, Evaluation, Tally
+from lit_jit.lm.export import stop_tokens
 from lit_jit.lm.forward import batch_loss
 from lit_jit.lm.limits import max_length, rotary_thresholds
 from lit_jit.lm.load import ModelOrName, load_model, set_precision, tokenizer_for
-from lit_jit.lm.lora import LoRA, add_adapters, has_adapters
+from lit_jit.lm.lora import LoRA, add_adapters, has_adapters, warn_if_ignored
 from lit_jit.lm.objectives import CrossEntropy, Loss, Objective
 from lit_jit.lm.packing_check import PackingCheck, check_origin
 from lit_jit.optim import OptimSpec, configure, pytorch_adam_with_flat_lr
@@ -74,6 +78,7 @@ class CausalLM(LightningModule):
         self.optim_spec = optim
         self.training_objective: Objective = CrossEntropy()
         self.last_evaluation = Evaluation()
+        self.sample_answers = 0  # how many examples validation answers although no metric needs it
         self.trial_kernel: str | None = None  # the tuner's, for one batch
         if not isinstance(metrics, Mapping):
             metrics = {metric.__name__: metric for metric in metrics or ()}
@@ -91,8 +96,10 @@ class CausalLM(LightningModule):
 
     def prepare_weights(self, peft: LoRA | None) -> None:
         """Adds adapters, and sets each weight's type. Adapters that the model has already are trained further."""
-        if peft is not None and not has_adapters(self.model):
-            self.model = add_adapters(self.model, peft)
+        if peft is not None and has_adapters(self.model):
+            warn_if_ignored(peft, self.model)
+        elif peft is not None:
+            self.model = add_adapters(self.model, peft, self.tokenizer)
         set_precision(self.model, frozen_bf16=peft is not None and peft.frozen_bf16)
         self.strict_loading = not has_adapters(self.model)
         self.model.train()
@@ -100,7 +107,7 @@ class CausalLM(LightningModule):
     def data_needs(self) -> ModelNeeds:
         return ModelNeeds(
             tokenizer=self.tokenizer,
-            vocab_size=self.model.get_input_embeddings().weight.shape[0],
+            vocab_size=embedding_rows(self.model),
             max_length=max_length(self.model.config),
             thresholds=rotary_thresholds(self.model.config),
             why_not_packed=self._why_not_packed,
@@ -122,6 +129,11 @@ class CausalLM(LightningModule):
     @override
     def on_train_start(self) -> None:
         settle_resumed_loop(self.trainer)
+        if any(weight.requires_grad and weight.dtype.itemsize < 4 for weight in self.parameters()):
+            rank_zero_warn(
+                f"precision={self.trainer.precision!r} keeps the trained weights in 16 bits, where small updates "
+                "round to nothing and are lost. Use precision='bf16-mixed', which keeps them in fp32."
+            )
         self._step_average = StepAverage()
 
     @override
@@ -167,15 +179,18 @@ class CausalLM(LightningModule):
         self._tally.add_batch(self._objective_loss(batch), batch["examples"])
         if self.trainer.state.fn == "fit" and (self.trainer.sanity_checking or not self._generate_in_fit):
             return
-        records = batch["records"]
-        metrics = self._metrics_for(records[0]["layout"]) if records else {}
+        metrics = {layout: self._metrics_for(layout) for layout in {record["layout"] for record in batch["records"]}}
+        scored = [record for record in batch["records"] if metrics[record["layout"]]]
+        others = [record for record in batch["records"] if not metrics[record["layout"]] and record["answers"]]
+        self._tally.unanswered += others[: self.sample_answers - len(self._tally.unanswered)]
         with sharding.gathered(self.model):  # every rank takes part, even one with nothing to answer
-            if metrics:
-                for record, text in zip(records, self._answer(records), strict=True):
-                    self._tally.add_prediction(record, text, metrics)
+            for record, text in zip(scored, self._answerer().answer(scored) if scored else [], strict=True):
+                self._tally.add_prediction(record, text, metrics[record["layout"]])
 
     @override
     def on_validation_epoch_end(self) -> None:
+        if self.sample_answers:
+            self._answer_samples()
         self.last_evaluation = self._tally.totals(self.trainer.world_size)
         prefix = "test" if self.trainer.testing else "val"
         for name, value in self.last_evaluation.scores.items():
@@ -192,7 +207,8 @@ class CausalLM(LightningModule):
         check_origin(batch)
         records = batch["records"]
         with sharding.gathered(self.model):
-            texts = self._answer(records) if records else []
+            answerer = dataclasses.replace(self._answerer(), more_stops=stop_tokens(self.model.generation_config))
+            texts = answerer.answer(records) if records else []
         return [{"id": record["id"], "prediction": text} for record, text in zip(records, texts, strict=True)]
 
     @override
@@ -205,6 +221,7 @@ class CausalLM(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict) -> None:
         formats.CHECKPOINT.upgrade(checkpoint, "This checkpoint", ModelError)
         if has_adapters(self.model) and "state_dict" in checkpoint:
+            adapter_state.freeze_unsaved_tokens(checkpoint["state_dict"], self)
             adapter_state.check_fits(checkpoint["state_dict"], self)
 
     def other_kernels(self, batch: Batch) -> tuple[str, ...]:
@@ -245,7 +262,17 @@ class CausalLM(LightningModule):
             return {**built_in, **self._metrics}
         return self._metrics
 
-    def _answer(self, records: list[Record]) -> list[str]:
-        return answer(
-            self.model, records, self._vocabulary(), self._max_new_tokens, self._packing_check.support.decodes
-        )
+    def _answerer(self) -> Answerer:
+        prepared = prepared_data_of(self.trainer)
+        longest = prepared.prompt_format.longest_answer if prepared else 0
+        can_share = self._packing_check.support.decodes
+        return Answerer(self.model, self._vocabulary(), can_share, self._max_new_tokens, longest)
+
+    def _answer_samples(self) -> None:
+        """In one batch, and with the usual room only, since a model that does not stop would use all of it."""
+        records = self._tally.unanswered
+        with sharding.gathered(self.model), self.trainer.precision_plugin.val_step_context():
+            if records and self._vocabulary().can_decode():
+                texts = dataclasses.replace(self._answerer(), longest_answer=0).answer(records)
+                for record, text in zip(records, texts, strict=True):
+                    self._tally.add_prediction(record, text, {})

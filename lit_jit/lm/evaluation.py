@@ -1,6 +1,7 @@
 """Answers for a batch's examples, and the totals of an evaluation."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TypedDict
 
@@ -41,6 +42,7 @@ class Tally:
     examples: int = 0
     scores: list[dict[str, float]] = field(default_factory=list)
     predictions: list[Prediction] = field(default_factory=list)
+    unanswered: list[Record] = field(default_factory=list)  # a few of those that no metric asks for
 
     def add_batch(self, loss: Loss, examples: int) -> None:
         self.sums.add(loss, torch.float64)
@@ -59,8 +61,9 @@ class Tally:
                 torch.distributed.all_gather_object(parts, self)
         scores = [score for part in parts for score in part.scores]
         means = {}
-        for name in scores[0] if scores else ():
-            means[name] = sum(score[name] for score in scores) / len(scores)
+        for name in dict.fromkeys(name for score in scores for name in score):
+            values = [score[name] for score in scores if name in score]  # layouts have metrics of their own
+            means[name] = sum(values) / len(values)
         weight = sum(part.sums.weight for part in parts)
         for name in self.sums.values if weight else ():
             means[name] = sum(float(part.sums.values[name]) for part in parts) / weight
@@ -68,20 +71,30 @@ class Tally:
         return Evaluation(means, [prediction for part in parts for prediction in part.predictions])
 
 
-def answer(
-    model: PreTrainedModel, records: list[Record], vocabulary: Vocabulary, max_new_tokens: int | None, can_share: bool
-) -> list[str]:
-    """`can_share` says that this model's generation can keep several examples in one cache."""
-    scoring = scoring_of(records[0]["layout"])
-    prompts = [record["prompt"] for record in records]
-    budget = max_new_tokens or scoring.max_new_tokens
-    limit = max_length(model.config)
-    budgets = [max(min(budget, limit - len(prompt)), 1) if limit else budget for prompt in prompts]
-    stops = {vocabulary.eos, *(record["stop"] for record in records if record["stop"] is not None)}
-    has_thresholds = bool(rotary_thresholds(model.config))
-    kernel = default_kernel(model.device) if can_share and not has_thresholds else None
-    # Left padding is not exact for every architecture, nor next to a length at which the model changes.
-    may_pad = takes_attention_functions(model) and not has_thresholds and min(budgets) == budget
-    generated = generate(model, prompts, budgets, stops, kernel, may_pad)
-    texts = [vocabulary.decode(ids).strip() for ids in generated]
-    return [scoring.to_prediction(text, record["answers"]) for text, record in zip(texts, records, strict=True)]
+@dataclass(frozen=True)
+class Answerer:
+    model: PreTrainedModel
+    vocabulary: Vocabulary
+    can_share: bool  # this model's generation can keep several examples in one cache
+    max_new_tokens: int | None  # the user's
+    longest_answer: int = 0  # in the data
+    more_stops: Collection[int] = ()
+
+    def answer(self, records: list[Record]) -> list[str]:
+        model = self.model
+        scorings = [scoring_of(record["layout"]) for record in records]
+        prompts = [record["prompt"] for record in records]
+        wanted = [self.max_new_tokens or max(scoring.max_new_tokens, self.longest_answer) for scoring in scorings]
+        limit = max_length(model.config) or sys.maxsize
+        budgets = [max(min(count, limit - len(prompt)), 1) for count, prompt in zip(wanted, prompts, strict=True)]
+        own_stops = (record["stop"] for record in records if record["stop"] is not None)
+        stops = {self.vocabulary.eos, *self.more_stops, *own_stops}
+        has_thresholds = bool(rotary_thresholds(model.config))
+        kernel = default_kernel(model.device) if self.can_share and not has_thresholds else None
+        # Left padding is not exact for every architecture, nor next to a length at which the model changes.
+        may_pad = takes_attention_functions(model) and not has_thresholds and min(budgets) == max(wanted)
+        generated = generate(model, prompts, budgets, stops, kernel, may_pad)
+        return [
+            scoring.to_prediction(self.vocabulary.decode(ids).strip(), record["answers"])
+            for scoring, ids, record in zip(scorings, generated, records, strict=True)
+        ]

@@ -10,9 +10,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from lit_jit.data.errors import DataError
 from lit_jit.data.vocabulary import Tokenizer, TokenizerOrName, load_tokenizer
+from lit_jit.errors import reason_of
+from lit_jit.lm.added_tokens import resize_for_adapter
 from lit_jit.lm.errors import ModelError
 from lit_jit.lm.internals import set_attention
-from lit_jit.lm.lora import base_of
+from lit_jit.lm.lora import base_of, check_trainable
 
 ModelOrName = str | torch.nn.Module | os.PathLike
 
@@ -34,6 +36,7 @@ def load_model(given: ModelOrName, trust_remote_code: bool) -> PreTrainedModel:
         raise ModelError(
             f"{type(model).__name__} is no causal language model. Give a name, a folder or a ...ForCausalLM."
         )
+    check_trainable(model)
     if getattr(model, "is_quantized", False):
         raise ModelError("Quantized models are not supported. Use the unquantized weights, with LoRA to save memory.")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
@@ -45,10 +48,14 @@ def tokenizer_for(model: ModelOrName, given: TokenizerOrName | None, trust_remot
     if isinstance(given, str | os.PathLike):
         return load_tokenizer(given, trust_remote_code)
     if given is None and isinstance(model, str | os.PathLike):
-        has_its_own = Path(model, "tokenizer_config.json").exists()
         with suppress(DataError):  # the datamodule may have one, and says so if it has not
-            return load_tokenizer(model if has_its_own else base_name(model), trust_remote_code)
+            return tokenizer_of(model, trust_remote_code)
     return given
+
+
+def tokenizer_of(model: str | os.PathLike, trust_remote_code: bool) -> Tokenizer:
+    has_its_own = Path(model, "tokenizer_config.json").exists()
+    return load_tokenizer(model if has_its_own else base_name(model), trust_remote_code)
 
 
 def set_precision(model: PreTrainedModel, frozen_bf16: bool) -> None:
@@ -73,9 +80,8 @@ def _from_name(name: str | os.PathLike, trust_remote_code: bool) -> PreTrainedMo
             raise ModelError(
                 f"{base} comes with code of its own. If you trust it, set trust_remote_code=True."
             ) from None
-        reason = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"The model {base} did not load: {reason} Give a hub id or a folder with a causal LM."
+            f"The model {base} did not load: {reason_of(error)} Give a hub id or a folder with a causal LM."
         ) from None
     if missing := sorted(info["missing_keys"]):
         raise ModelError(
@@ -85,6 +91,7 @@ def _from_name(name: str | os.PathLike, trust_remote_code: bool) -> PreTrainedMo
         from peft import PeftModel
 
         try:
+            resize_for_adapter(model, Path(name))
             model = PeftModel.from_pretrained(model, os.fspath(name), is_trainable=True)
         except Exception as error:
             raise ModelError(f"The adapter in {name} did not load: {str(error)[:300]} Export it again.") from None

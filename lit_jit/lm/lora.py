@@ -1,22 +1,42 @@
 """LoRA, through PEFT. A `PeftModel` passes its base's attributes on, so it serves wherever a `PreTrainedModel` does."""
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING
 
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from transformers import PreTrainedModel
 
+from lit_jit.data.vocabulary import Tokenizer
+from lit_jit.lm.added_tokens import added_tokens, embedding_rows, name_of
 from lit_jit.lm.errors import ModelError
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_CANNOT_MERGE = ("ADAPTION_PROMPT", "POLY", "XLORA")
 
 
 @dataclass
 class LoRA:
-    """`target_modules` are layer names as PEFT takes them; `frozen_bf16` halves the frozen base's memory."""
+    """Adapters for `CausalLM`.
+
+    Args:
+        target_modules: Layer names, as PEFT takes them.
+        frozen_bf16: Halves the frozen base's memory.
+        train_tokens: Token ids whose embeddings train too. `None`: those that were added to the tokenizer.
+    """
 
     rank: int = 16
     alpha: float = 32
     target_modules: str | Sequence[str] = "all-linear"
     dropout: float = 0.0
     frozen_bf16: bool = False
+    _: KW_ONLY
+    train_tokens: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.rank < 1 or not 0 <= self.dropout < 1:
@@ -25,7 +45,7 @@ class LoRA:
             )
 
 
-def add_adapters(model: PreTrainedModel, lora: LoRA) -> PreTrainedModel:
+def add_adapters(model: PreTrainedModel, lora: LoRA, tokenizer: Tokenizer | None) -> PreTrainedModel:
     import peft
     from transformers.pytorch_utils import Conv1D
 
@@ -33,6 +53,7 @@ def add_adapters(model: PreTrainedModel, lora: LoRA) -> PreTrainedModel:
         raise ModelError(
             f"peft is a {type(lora).__name__}. Give lit_jit.LoRA(...), or wrap the model with PEFT yourself."
         )
+    names = [name for name, _ in model.named_modules()]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -41,10 +62,82 @@ def add_adapters(model: PreTrainedModel, lora: LoRA) -> PreTrainedModel:
         target_modules=lora.target_modules if isinstance(lora.target_modules, str) else list(lora.target_modules),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
+    config.trainable_token_indices = _token_rows(model, lora, config, tokenizer)
     try:
-        return peft.get_peft_model(model, config)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings=True")  # the export unties them
+            adapted = peft.get_peft_model(model, config)
     except ValueError as error:
         raise ModelError(f"LoRA does not fit this model: {error} Set target_modules.") from None
+    for target in [] if isinstance(lora.target_modules, str) else lora.target_modules:
+        if not any(name == target or name.endswith(f".{target}") for name in names):
+            rank_zero_warn(f"The LoRA target {target!r} matches no module, so it has no effect. Check its spelling.")
+    return adapted
+
+
+def _token_rows(
+    model: PreTrainedModel, lora: LoRA, config: "LoraConfig", tokenizer: Tokenizer | None
+) -> dict[str, list[int]] | None:
+    """The rows of the embedding and the head that train whole."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    tokens = added_tokens(model, tokenizer) if lora.train_tokens is None else list(dict.fromkeys(lora.train_tokens))
+    if not all(isinstance(token, Integral) and 0 <= token < embedding_rows(model) for token in tokens):
+        raise ModelError(
+            f"train_tokens must be ids below {embedding_rows(model)}, the model's number of embeddings. "
+            "For new tokens, call resize_token_embeddings first."
+        )
+    if not tokens:
+        return None
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    names = [name_of(layer, model) for layer in (embedding, head) if layer is not None]
+    free = [name for name in names if not check_target_module_exists(config, name)]  # an adapter trains every row
+    if head is not None and head.weight is embedding.weight:  # PEFT then ties the rows itself
+        free = free[:1] if free == names else []
+    if lora.train_tokens is not None and not free:
+        rank_zero_warn("train_tokens has no effect, because target_modules puts an adapter on the embeddings.")
+    return {name: [int(token) for token in tokens] for name in free} or None
+
+
+def warn_if_ignored(lora: LoRA, model: PreTrainedModel) -> None:
+    """A model that has adapters already goes on with their own settings."""
+    config = model.active_peft_config
+    own = {"rank": getattr(config, "r", None), "alpha": getattr(config, "lora_alpha", None)}
+    own["dropout"] = getattr(config, "lora_dropout", None)
+    ignored = [name for name, value in own.items() if getattr(lora, name) not in (value, getattr(LoRA, name))]
+    targets = lora.target_modules
+    if not isinstance(targets, str) and set(targets) != set(getattr(config, "target_modules", None) or ()):
+        ignored.append("target_modules")
+    if ignored:
+        rank_zero_warn(f"LoRA's {', '.join(ignored)} has no effect, because the model has adapters already.")
+
+
+def check_trainable(model: PreTrainedModel) -> None:
+    if has_adapters(model) and model.active_peft_config.is_prompt_learning:
+        raise ModelError(
+            f"{type(model.active_peft_config).__name__} adds virtual tokens, which shift the logits against the "
+            "labels and cannot be merged into a model. Use LoRA."
+        )
+
+
+def check_exportable(model: PreTrainedModel) -> None:
+    """Before the first step, so that no training is lost."""
+    if not has_adapters(model):
+        return
+    config = model.active_peft_config
+    start = getattr(config, "init_lora_weights", None)
+    problem = None
+    if isinstance(start, str) and start.lower().startswith(_CHANGE_THE_BASE):
+        problem = f"init_lora_weights={start!r} changes the base weights, so its adapter would not fit the base model"
+    elif len(model.peft_config) > 1:
+        problem = f"it has several adapters ({', '.join(model.peft_config)})"
+    elif getattr(config, "layer_replication", None) or getattr(config, "alora_invocation_tokens", None):
+        problem = "its adapter changes the layers, or acts on some tokens only"
+    elif config.peft_type in _CANNOT_MERGE:
+        problem = f"{type(config).__name__} cannot be merged into the base weights"
+    if problem:
+        raise ModelError(f"This PeftModel cannot be exported exactly: {problem}. Use one plain LoRA adapter.")
 
 
 def has_adapters(model: PreTrainedModel) -> bool:

@@ -31,4 +31,4 @@ class CrossEntropy(Objective):
     @override
     def loss(self, batch: Batch, logits: Tensor) -> Loss:
         per_target = F.cross_entropy(logits.float(), batch["targets"], reduction="none")
-        return Loss((per_target * batch["weights"]).sum(), batch["weight"])
+        return Loss((per_target * batch["weights"]).sum(), batch["divisor"])

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_jit.data.packing.batches import make_batch
 from lit_jit.data.store import StoredExample
+from lit_jit.lm.added_tokens import embedding_rows
 from lit_jit.lm.attention.tree import Tree
 from lit_jit.lm.forward import packed_logits
 from lit_jit.lm.generate import decode
@@ -45,7 +46,7 @@ def probe(model: PreTrainedModel, length: int) -> PackingSupport:
         return PackingSupport("the auxiliary loss of a mixture is taken over each example's own tokens")
     if not takes_attention_functions(model):
         return PackingSupport(f"{model.config.model_type} models do not take another attention function")
-    with _evaluating(model):
+    with evaluating(model):
         try:
             return _Comparison(model, length).run()
         except Exception as error:  # whatever an unknown architecture does with inputs that it did not expect
@@ -54,7 +55,7 @@ def probe(model: PreTrainedModel, length: int) -> PackingSupport:
 
 
 @contextmanager
-def _evaluating(model: PreTrainedModel) -> Iterator[None]:
+def evaluating(model: PreTrainedModel) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -72,7 +73,7 @@ class _Comparison:
         self._model = model
         self._length = length
         self._windows: set[int] = set()
-        vocab_size = model.get_input_embeddings().num_embeddings
+        vocab_size = embedding_rows(model)
         self._neighbour, other, self._alone = np.random.default_rng(0).integers(
             vocab_size, size=(3, length), dtype=np.int32
         )
@@ -89,12 +90,12 @@ class _Comparison:
         actual = self._packed_logits(self._neighbour)
         count = len(actual) // 2
         own = [self._own_logits(self._branch), self._own_logits(self._alone)]
-        error = _distance(actual, torch.cat([logits[-count - 1 : -1] for logits in own]))
+        error = distance(actual, torch.cat([logits[-count - 1 : -1] for logits in own]))
         if error > self._tolerance:
             return PackingSupport(f"packed rows change this model's logits by {error:.1g} of their size")
         # Untrained weights can hide a leak within the tolerance, but not from a change to the neighbour alone.
         other_neighbour = np.concatenate([self._neighbour[: self._fork + 1], self._alone[self._fork + 1 :]])
-        if _distance(self._packed_logits(other_neighbour), actual) > self._tolerance / 20:
+        if distance(self._packed_logits(other_neighbour), actual) > self._tolerance / 20:
             return PackingSupport("examples in a packed row would see each other through a layer other than attention")
         return PackingSupport(None, self._windows, self._decodes(torch.stack([logits[-1] for logits in own])))
 
@@ -121,11 +122,11 @@ class _Comparison:
             steps = decode(self._model, [self._branch[:-1].tolist(), self._alone[:-1].tolist()], "sdpa")
             next(steps)
             decoded = steps.send(([0, 1], [int(self._branch[-1]), int(self._alone[-1])]))
-            return _distance(decoded, expected) <= self._tolerance
+            return distance(decoded, expected) <= self._tolerance
         except Exception:  # a cache of its own kind, which the model's `generate` knows
             return False
 
 
-def _distance(actual: Tensor, expected: Tensor) -> float:
+def distance(actual: Tensor, expected: Tensor) -> float:
     relative = (actual - expected).float().norm() / expected.float().norm().clamp(min=1e-30)
     return float(relative.nan_to_num(torch.inf))

@@ -47,3 +47,7 @@ def reshard(model: PreTrainedModel) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def unsharded_kind(model: PreTrainedModel) -> type[PreTrainedModel]:
+    return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))

@@ -14,12 +14,16 @@ from lit_jit.data.hf_datamodule import HFDatasetDataModule
 from lit_jit.data.sft_datamodule import SFTDataModule
 from lit_jit.data.vocabulary import TokenizerOrName
 from lit_jit.lm.causal_lm import CausalLM
-from lit_jit.lm.lora import LoRA
+from lit_jit.lm.lora import LoRA, check_exportable, has_adapters
 from lit_jit.optim import OptimSpec, configure
+from lit_jit.stopping import exit_statuses
+from lit_jit.swap import replaced
 from lit_jit.train import memory
 from lit_jit.train.checkpointing.resume import find_resume_point, fixed_settings
+from lit_jit.train.checkpointing.signals import stop_other_ranks
 from lit_jit.train.errors import RunError
-from lit_jit.train.run import Resume, Run, Stage, choose_folder, recipe_config
+from lit_jit.train.folder import Resume, check_exports, claimed_folder
+from lit_jit.train.run import Run, Stage, recipe_config
 from lit_jit.train.wiring import users_checkpoints, wired
 
 
@@ -47,19 +51,20 @@ def finetune(
         find_batch_size: First set the datamodule's `micro_batch_size` to the largest that fits.
     """
     _check_arguments(model, data, trainer, log, optim, peft)
-    folder = choose_folder(log, resume)
-    _share_tokenizer(model, data, tokenizer)
-    if peft is not None and isinstance(model, CausalLM):
-        model.prepare_weights(peft)
-    settings = fixed_settings(model, trainer, optim)
-    resume_point = find_resume_point(folder, resume, settings)
-    trains = trainer.max_epochs != 0 and trainer.max_steps != 0
-    with memory.explained(), ExitStack() as stack:
+    with memory.explained(), exit_statuses(partial(stop_other_ranks, trainer)), ExitStack() as stack:
+        folder = stack.enter_context(claimed_folder(log, resume, trainer.is_global_zero))
+        trains = trainer.max_epochs != 0 and trainer.max_steps != 0
+        _share_tokenizer(model, data, tokenizer)
+        if isinstance(model, CausalLM):
+            _prepare_model(model, peft, folder, trains)
+        settings = fixed_settings(model, trainer, optim, resumes=bool(resume))
+        resume_point = find_resume_point(folder, resume, settings)
         if optim is not None:
             stack.enter_context(lightning_internals.optimizers_from(model, partial(configure, optim, model)))
         if isinstance(data, SFTDataModule):  # before any rank is launched, so that a fault in the data is told once
             trainer.strategy.connect(model)
             data.trainer = trainer
+            stack.enter_context(replaced(data, "is_only_scored", not trains and not resume_point))
             data.setup("fit" if trains else "validate")
         else:
             stack.enter_context(lightning_internals.as_one_fit(data))
@@ -78,6 +83,14 @@ def finetune(
         stack.enter_context(wired(trainer, run, settings))
         _run_stages(model, data, trainer, run, resume_point.path if resume_point else None)
     return run.folder
+
+
+def _prepare_model(model: CausalLM, peft: LoRA | None, folder: Path, trains: bool) -> None:
+    if peft is not None:
+        model.prepare_weights(peft)
+    if trains:
+        check_exportable(model.model)
+        check_exports(folder, has_adapters(model.model))
 
 
 def _plan_stages(trains: bool, validates: bool, is_resumed: bool) -> list[Stage]:

@@ -1,5 +1,6 @@
 """Fills the run folder. This is a callback, so that it runs inside the ranks under every launcher."""
 
+import math
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +12,7 @@ from lit_jit.jit.callback import JitTransform
 from lit_jit.jit.report import JitReport
 from lit_jit.lightning_internals import callbacks_of, datamodule_of, set_logger_step
 from lit_jit.lm.causal_lm import CausalLM
-from lit_jit.lm.export import export
+from lit_jit.lm.export import Extras, export
 from lit_jit.train.checkpointing.callback import Checkpoints
 from lit_jit.train.logging.curves import plot_curves
 from lit_jit.train.logging.metrics_file import MetricsFile
@@ -19,6 +20,7 @@ from lit_jit.train.logging.monitor import Monitor
 from lit_jit.train.run import Run, Stage
 
 Kind = TypeVar("Kind")
+_SAMPLE_ANSWERS = 8  # in a recipe's predictions.jsonl, where no metric asks for all
 
 
 class Recorder(Callback):
@@ -39,6 +41,9 @@ class Recorder(Callback):
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, CausalLM) and self._run.stage is not Stage.FIT:
+            shows_samples = self._run.is_in_last_stage and self._run.config["recipe"]
+            pl_module.sample_answers = math.ceil(_SAMPLE_ANSWERS / trainer.world_size) if shows_samples else 0
         if self._run.stage is Stage.BEFORE:
             self._begin(trainer)
         elif self._run.stage is Stage.AFTER and trainer.is_global_zero and (summary := self._run.summary()):
@@ -69,6 +74,8 @@ class Recorder(Callback):
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self._run
+        if isinstance(pl_module, CausalLM):
+            pl_module.sample_answers = 0
         if run.stage is Stage.FIT or not trainer.is_global_zero:
             return
         if isinstance(pl_module, CausalLM) and pl_module.last_evaluation.predictions and run.is_in_last_stage:
@@ -79,9 +86,8 @@ class Recorder(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run = self._run
         if run.stage is run.exports_after and isinstance(pl_module, CausalLM):
-            prepared = prepared_data_of(trainer)
-            tokenizer = prepared.vocabulary.tokenizer if prepared else pl_module.tokenizer
-            export(pl_module.model, tokenizer, run.folder, is_writer=trainer.is_global_zero)
+            extras = Extras(pl_module.tokenizer, prepared_data_of(trainer))
+            export(pl_module.model, extras, run.folder, is_writer=trainer.is_global_zero)
         if run.stage is not Stage.BEFORE and trainer.is_global_zero:  # again after scoring, which adds its points
             plot_curves(run.folder)
         trainer.strategy.barrier()  # so that the folder is complete on whichever rank reads it next
@@ -92,7 +98,9 @@ class Recorder(Callback):
         if self._metrics_file:
             self._metrics_file.keep_before(self._run.resumed_steps or 0)
         data = datamodule_of(trainer)
-        self._run.begin(data.resolved_settings() if isinstance(data, SFTDataModule) else {}, _report(trainer))
+        prepared = prepared_data_of(trainer)
+        resolved = data.resolved_settings() if isinstance(data, SFTDataModule) else {}
+        self._run.begin(resolved, prepared.prompt_format if prepared else None, _report(trainer))
 
 
 def _scores(trainer: Trainer, pl_module: LightningModule) -> dict[str, float | None]:

@@ -1,8 +1,7 @@
 """A run: its folder, its stage and its summary."""
 
+import dataclasses
 import json
-import secrets
-import time
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,13 +9,11 @@ from pathlib import Path
 
 from lit_jit import formats
 from lit_jit.atomic import write_text
+from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.jit.report import JitReport
 from lit_jit.lm.evaluation import Prediction
-from lit_jit.train.checkpointing.files import saved_in
-from lit_jit.train.errors import RunError
+from lit_jit.train import ownership
 from lit_jit.train.json_files import read_json, write_json
-
-Resume = str | Path | bool | None
 
 # The recipe's name and flat settings, while the command line runs one.
 recipe_config: ContextVar[dict | None] = ContextVar("recipe_config", default=None)
@@ -29,7 +26,6 @@ _EMPTY_SUMMARY: dict = {
     "before": None,
     "after": None,
 }
-_CONTENTS = ("summary.json", "config.json", "metrics.csv", "checkpoints", "model", "adapter", "predictions.jsonl")
 
 
 class Stage(StrEnum):
@@ -72,8 +68,14 @@ class Run:
         name = self.summary().get("best_checkpoint")
         return self.checkpoint_folder / name if name else None
 
-    def begin(self, resolved: formats.Settings, report: JitReport) -> None:
-        write_json(self.folder / "config.json", self.config | {"resolved": resolved}, formats.CONFIG)
+    def begin(self, resolved: formats.Settings, prompt_format: PromptFormat | None, report: JitReport) -> None:
+        found: dict = {
+            "resolved": resolved,
+            "prompt_format": dataclasses.asdict(prompt_format) if prompt_format else None,
+        }
+        if ownership.has_unmarked_export(self.folder):
+            found[formats.UNMARKED_EXPORT_KEY] = True
+        write_json(self.folder / "config.json", self.config | found, formats.CONFIG)
         self.update_summary(_EMPTY_SUMMARY if self.resumed_steps is None else {"after": None}, report)
 
     def update_summary(self, values: dict, report: JitReport) -> None:
@@ -87,30 +89,6 @@ class Run:
 
     def write_predictions(self, predictions: list[Prediction]) -> None:
         write_text(self.folder / "predictions.jsonl", "".join(json.dumps(line) + "\n" for line in predictions))
-
-
-def choose_folder(log: str | Path | None, resume: Resume) -> Path:
-    if log is None:
-        if resume is True:
-            raise RunError("Resuming needs the run's folder. Give --out, or log= to finetune.")
-        return Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}").absolute()
-    folder = Path(log).expanduser().absolute()
-    if folder.exists() and not folder.is_dir():
-        raise RunError(f"{folder} is a file. Give a folder for the run.")
-    held = [name for name in _CONTENTS if (folder / name).exists()]
-    if held and not _resumes_in(folder, resume):
-        raise RunError(
-            f"{folder} holds a run already ({held[0]}). Go on with --resume (resume=True), or use a new folder."
-        )
-    if (folder / "model").exists() and resume is True and not saved_in(folder / "checkpoints"):
-        raise RunError(f"{folder} holds a model but no checkpoint to resume from. Use a new folder.")
-    return folder
-
-
-def _resumes_in(folder: Path, resume: Resume) -> bool:
-    if not resume or resume is True:
-        return bool(resume)
-    return Path(resume).resolve().is_relative_to(folder.resolve())
 
 
 def _work_seen(report: dict) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from lit_jit.lightning_internals import callbacks_of, is_default_logger, trainer
 from lit_jit.train.checkpointing.callback import Checkpoints
 from lit_jit.train.checkpointing.files import AtomicCheckpointIO
 from lit_jit.train.checkpointing.resume import Resumable
+from lit_jit.train.checkpointing.signals import PromptExit
 from lit_jit.train.logging.metrics_file import MetricsFile
 from lit_jit.train.logging.monitor import Monitor
 from lit_jit.train.recorder import Recorder
@@ -36,7 +37,7 @@ def wired(trainer: Trainer, run: Run, settings: Settings) -> AbstractContextMana
         loggers.append(metrics_file)
 
     monitor = Monitor()
-    callbacks += [monitor, Resumable(settings), Recorder(run, monitor, metrics_file)]
+    callbacks += [PromptExit(), monitor, Resumable(settings), Recorder(run, monitor, metrics_file)]
     callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))  # those go last, as in any Trainer
 
     checkpoint_io = trainer.strategy.checkpoint_io

@@ -74,12 +74,10 @@ def test_chat_template_that_renders_the_last_turn_differently():
 
 
 @pytest.mark.parametrize("written", ["", "<bos>"])
-def test_exactly_one_bos(written):
+def test_exactly_one_bos_outside_chats(written):
     tokenizer = tiny_tokenizer(bos=True)
-    tokenizer.chat_template = written + tokenizer.chat_template
     for row in (
         {"text": written + "a"},
-        {"messages": CHAT},
         {"prompt": written + "a", "completion": "b"},
         questions()[0],
     ):

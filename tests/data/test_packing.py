@@ -80,3 +80,39 @@ def test_common_header_is_laid_down_once_a_row():
     rows = [{"prompt": "h" * 100 + str(i), "completion": "x"} for i in range(100, 200)]
     batches = list(SFTDataModule(rows, Letters(), seq_length=256, val_fraction=0).train_dataloader())
     assert len(batches) <= 3 and all((batch["input_ids"] == ord("h")).sum() == 100 for batch in batches)
+
+
+def share_of_steps(data, letter):
+    """The mean, over steps, of the share of targets that are this letter."""
+    batches = list(data.train_dataloader())
+    return np.mean([float(b["weights"][b["targets"] == ord(letter)].sum()) / b["weight"] for b in batches]), batches
+
+
+@pytest.mark.parametrize("passage", [0, 100], ids=["short", "shared passages"])
+@pytest.mark.parametrize("system", ["", "s" * 150], ids=["", "system prompt"])
+def test_repeated_row_keeps_its_share_of_a_step(passage, system):
+    rows = [{"prompt": f"{system}{n // 5:03}{'p' * passage}{n * 7 % 997:03}", "completion": "aaaa"} for n in range(500)]
+    rows += [{"prompt": f"{system}who{'p' * passage}who", "completion": "ZZZZ"}] * 500
+    share, batches = share_of_steps(SFTDataModule(rows, Letters(), val_fraction=0, seq_length=512), "Z")
+    assert share == pytest.approx(0.5 * 4 / 5, abs=0.04) and sum(batch["examples"] for batch in batches) == 1000
+
+
+def test_data_that_is_tripled_takes_three_times_the_steps():
+    rows = [{"prompt": f"{n // 5:03}{'p' * 100}{n:03}", "completion": "a"} for n in range(300)]
+    once, thrice = (
+        len(SFTDataModule(r, Letters(), val_fraction=0, seq_length=512).train_dataloader()) for r in (rows, rows * 3)
+    )
+    assert thrice == pytest.approx(3 * once, rel=0.1)
+
+
+def test_a_step_of_one_passage_keeps_its_weight():
+    rows = [{"prompt": f"{n}" * 40, "completion": "ab", "w": weight} for n, weight in enumerate([1, 3])]
+    data = SFTDataModule(rows, Letters(), val_source=rows[:1], weight_column="w", seq_length=64)
+    assert sorted(batch["weight"] / batch["divisor"] for batch in data.train_dataloader()) == [0.5, 1.5]
+    assert [batch["weight"] == batch["divisor"] for batch in data.val_dataloader()] == [True]
+
+
+@pytest.mark.parametrize("prompts", [1, 2])
+def test_rows_leave_room_beyond_a_long_system_prompt(prompts):
+    rows = [{"prompt": f"{n % prompts}{'s' * 3000}{n * 7919:010}", "completion": "abcd"} for n in range(1000)]
+    assert 10 <= len(SFTDataModule(rows, Letters(), val_fraction=0).train_dataloader()) <= 20

@@ -22,6 +22,9 @@ class DataSettings:
     weight_column: str | None = setting(None, "a column that weights each example")
     encoding: str | None = setting(None, "of text files that are neither Unicode nor cp1252")
     special_tokens: bool = setting(False, "read a special token's spelling in a cell as that token")
+    chat_template: bool | str | None = setting(None, "true, a chat model's name or a .jinja file: train as chats")
+    split: str | None = setting(None, "the name of the split to train on")
+    val_split: str | None = setting(None, "the name of the split to validate on")
 
     def __post_init__(self) -> None:
         check_positive("global_batch_size", self.global_batch_size)
@@ -43,4 +46,6 @@ class DataSettings:
         """Every other field is an argument of `SFTDataModule`."""
         arguments = dataclasses.asdict(self)
         del arguments["global_batch_size"], arguments["find_batch_size"]
-        return arguments
+        # A user's own datamodule, written for 0.2.0, does not take these.
+        unset = [name for name in ("chat_template", "split", "val_split") if arguments[name] is None]
+        return {name: value for name, value in arguments.items() if name not in unset}

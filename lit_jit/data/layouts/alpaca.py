@@ -1,30 +1,79 @@
-"""Alpaca's instruction, optional input and output."""
+"""Alpaca's instruction, optional input and output, and Dolly's names for them."""
 
 from collections.abc import Collection
 
 from typing_extensions import override
 
+from lit_jit.data.chat.conversation import Conversation, Turn
+from lit_jit.data.errors import DataError
 from lit_jit.data.example import Example
 from lit_jit.data.layouts.base import Layout
-from lit_jit.data.layouts.cells import Cells
+from lit_jit.data.layouts.cells import Cells, unboxed
 
 INSTRUCTION_HEADING = "### Instruction:\n"
 INPUT_HEADING = "\n\n### Input:\n"
 RESPONSE_HEADING = "\n\n### Response:\n"
+PARAGRAPH = "\n\n"
 
 
 class Alpaca(Layout):
     name = "prompt"
     columns = "instruction + output"
+    has_own_format = True
+    input_columns: tuple[str, ...] = ("input",)
+    output_column = "output"
 
     @override
     def takes(self, keys: Collection[str]) -> bool:
-        return "instruction" in keys and self.has_label(keys, "output")
+        return "instruction" in keys and self.has_label(keys, self.output_column)
+
+    @override
+    def fits(self, cells: Cells) -> bool:
+        is_dollys_question = not self.labelled and cells.has("context") and "context" not in self.input_columns
+        return super().fits(cells) and not is_dollys_question
 
     @override
     def read(self, cells: Cells) -> Example:
-        given = cells.text("input", optional=True)
-        prompt = INSTRUCTION_HEADING + cells.text("instruction")
-        if given.strip():
-            prompt += INPUT_HEADING + given
-        return Example.of_pair(prompt + RESPONSE_HEADING, self.label(cells, "output"))
+        inputs = (cells.text(column, optional=True) for column in self.input_columns)
+        given = PARAGRAPH.join(text for text in inputs if text.strip())
+        question = cells.text("instruction")
+        if given:
+            question += (PARAGRAPH if self.as_chat else INPUT_HEADING) + given
+        output = self.label(cells, self.output_column)
+        earlier = _earlier_turns(cells)
+        cells.notices.has_corrections |= bool(earlier)
+        if not self.as_chat:
+            return Example.of_pair("".join(map(_flat, [*earlier, Turn(role="user", content=question)])), output)
+        example = Example.of_pair(question, output)
+        example.conversation = Conversation.of_exchange(question, output, earlier)
+        return example
+
+    @property
+    @override
+    def prompt_template(self) -> str:
+        return "{instruction}" if self.as_chat else _flat(Turn(role="user", content="{instruction}"))
+
+
+class Dolly(Alpaca):
+    columns = "instruction + response"
+    input_columns = ("context", "input")
+    output_column = "response"
+
+
+def _flat(turn: Turn) -> str:
+    content = str(turn["content"])
+    return INSTRUCTION_HEADING + content + RESPONSE_HEADING if turn["role"] == "user" else content + PARAGRAPH
+
+
+def _earlier_turns(cells: Cells) -> list[Turn]:
+    system = cells.text("system", optional=True) if isinstance(cells.values.get("system"), str) else ""
+    turns = [Turn(role="system", content=system)] if system.strip() else []
+    history = cells.values.get("history")
+    if not isinstance(history, list | tuple) and not (isinstance(history, str) and history.lstrip().startswith("[")):
+        return turns  # any other column of that name is reported as unused
+    for exchange in map(unboxed, cells.structure("history")):  # type: ignore[arg-type]
+        if not isinstance(exchange, list | tuple) or len(exchange) != 2:
+            raise DataError(f"{cells.where}: 'history' must be a list of [question, answer] pairs. Mend or rename it.")
+        question, answer = (cells.as_text(text, "history") for text in exchange)
+        turns += [Turn(role="user", content=question), Turn(role="assistant", content=answer)]
+    return turns

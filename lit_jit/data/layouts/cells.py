@@ -1,6 +1,7 @@
 """One row's cells as text, with a message for whatever is not text."""
 
 import datetime
+import json
 import math
 import numbers
 import uuid
@@ -9,10 +10,11 @@ from functools import lru_cache
 
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, MAX_NESTING, DataError, too_deep, too_large
 from lit_jit.data.notices import Notices
-from lit_jit.data.sources.base import Row, Value, column_key
+from lit_jit.data.sources.base import Number, Row, Value, column_key
 from lit_jit.data.sources.json import parse_cell
 
 _SCALARS = (str, numbers.Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
+_TRUTH = {"true": 1, "false": 0}
 _key = lru_cache(1024)(column_key)
 
 Escape = Callable[[str, str], str]  # takes a text and its place
@@ -27,6 +29,14 @@ def unboxed(value: Value) -> Value:
     return value
 
 
+def _is_null(value: Value) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _is_blank(value: Value) -> bool:
+    return _is_null(value) or (isinstance(value, str | list | tuple | dict) and not value)
+
+
 class Cells:
     """`escape` is applied to all text, to keep a special token's spelling from becoming that token."""
 
@@ -36,6 +46,7 @@ class Cells:
         self.where = where
         self.escape = escape
         self.notices = notices
+        self.used: set[str] = set()  # the keys that were read
         if len(self.values) < len(row):
             raise DataError(f"{where}: two of the columns {', '.join(row)} differ only in case or spacing. Rename one.")
 
@@ -46,7 +57,21 @@ class Cells:
         return Cells(row, where, self.escape, self.notices)
 
     def has(self, column: str) -> bool:
-        return self.values.get(column) is not None
+        return not _is_null(self.values.get(column))
+
+    @property
+    def filled_keys(self) -> list[str]:
+        return [key for key, value in self.values.items() if not _is_null(value)]
+
+    def unused(self) -> dict[str, str]:
+        """The names, by key, of the cells that hold something and were not read."""
+        names = dict(zip(self.values, self.names, strict=False))
+        unread = (key for key in self.values if key not in self.used)
+        return {key: names.get(key, key) for key in unread if not _is_blank(self.values[key])}
+
+    def get(self, column: str) -> Value:
+        self.used.add(column)
+        return self.values.get(column)
 
     def value(self, column: str) -> Value:
         if column not in self.values:
@@ -54,7 +79,7 @@ class Cells:
                 f"{self.where}: the column {column!r} is missing; "
                 f"there is {', '.join(map(str, self.names)) or 'none'}. Add or rename it."
             )
-        return self.values[column]
+        return self.get(column)
 
     def text(self, column: str, optional: bool = False) -> str:
         if optional and not self.has(column):
@@ -72,6 +97,7 @@ class Cells:
             if not isinstance(value, _SCALARS):
                 raise DataError(f"{self.where}: {column!r} holds a {type(value).__name__}, not text. Make it a string.")
             value = str(value).lower() if isinstance(value, bool) else str(value)
+        value = str(value)  # a `Number` is text from here on
         if len(value) > MAX_EXAMPLE_CHARS:
             raise too_large(self.where)
         if not value.isascii():
@@ -88,18 +114,35 @@ class Cells:
         value = self.value(column)
         return parse_cell(value, f"{self.where}, {column!r}") if isinstance(value, str) else value
 
+    def typed(self, column: str, parses: bool = True) -> Value:
+        """As JSON has it, with numbers as numbers. With `parses`, a text is read as JSON first."""
+        return self._typed(self.structure(column) if parses else self.value(column), column)
+
+    def parsed(self, text: str, column: str) -> Value:
+        return self._typed(parse_cell(text, f"{self.where}, {column!r}"), column)
+
+    def _typed(self, value: Value, column: str) -> Value:
+        value = unboxed(value)
+        if isinstance(value, dict):
+            return {self.as_text(key, column): self._typed(item, column) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._typed(item, column) for item in value]
+        if isinstance(value, Number):
+            return json.loads(value)
+        if value is None or isinstance(value, numbers.Number):
+            return value
+        return self.as_text(value, column)
+
     def children(self, column: str) -> list["Cells"]:
         items = self.structure(column)
         if not isinstance(items, list | tuple):
             raise DataError(f"{self.where}: {column!r} must be a list of objects.")
         return [self.child(item, f"{column}[{index}]") for index, item in enumerate(items)]
 
-    def weight(self, column: str | None) -> float:
-        if column is None:
-            return 1.0
+    def weight(self, column: str) -> float:
         value = self.value(_key(column))
         try:
-            weight = float(value)  # type: ignore[arg-type]
+            weight = float(_TRUTH.get(str(value).lower(), value))  # type: ignore[arg-type]
         except (TypeError, ValueError):
             weight = math.nan
         if not 0 <= weight < math.inf:

@@ -7,6 +7,7 @@ from typing_extensions import override
 from lit_jit.data.example import Example
 from lit_jit.data.layouts.base import Layout
 from lit_jit.data.layouts.cells import Cells
+from lit_jit.data.layouts.chat import has_turns
 
 
 class PromptAndCompletion(Layout):
@@ -16,6 +17,10 @@ class PromptAndCompletion(Layout):
     @override
     def takes(self, keys: Collection[str]) -> bool:
         return "prompt" in keys and self.has_label(keys, "completion")
+
+    @override
+    def fits(self, cells: Cells) -> bool:
+        return super().fits(cells) and not has_turns(cells)
 
     @override
     def read(self, cells: Cells) -> Example:

@@ -1,9 +1,11 @@
-"""Recognises a split's layout from its columns, and reads its examples."""
+"""Recognises each row's layout from its columns, and reads its example."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NoReturn
 
+from lit_jit.data.chat.conversation import Conversation
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, DataError, too_large
 from lit_jit.data.example import Example
 from lit_jit.data.layouts import LAYOUTS
@@ -12,9 +14,13 @@ from lit_jit.data.layouts.cells import Cells, Escape, check_limits
 from lit_jit.data.layouts.prompt import Templated
 from lit_jit.data.layouts.squad import Squad, flattened
 from lit_jit.data.layouts.template import Template
+from lit_jit.data.layouts.text import Text
 from lit_jit.data.notices import Notices
 from lit_jit.data.sources.base import ReadOptions
 from lit_jit.data.sources.split import Split
+from lit_jit.data.unused import may_hold_content
+
+Read = tuple[Layout, Example]
 
 
 def _unescaped(text: str, where: str) -> str:
@@ -30,7 +36,9 @@ class ExampleReader:
     weight_column: str | None = None
     encoding: str | None = None
     squad_only: bool = False
+    as_chat: bool = False  # flat layouts go through the chat template
     labelled: bool = True
+    limit: int | None = None  # of the examples in a split
 
     def __post_init__(self) -> None:
         if not self.squad_only and (self.prompt is None) != (self.completion is None):
@@ -39,23 +47,31 @@ class ExampleReader:
             )
         self._candidates()  # a faulty template stops here
 
-    def read(self, split: Split, notices: Notices, escape: Escape | None = None) -> Iterator[tuple[Layout, Example]]:
-        """The split's first row decides the layout of all."""
+    def options(self, notices: Notices) -> ReadOptions:
         candidates = self._candidates()
 
         def is_header(keys: Collection[str]) -> bool:
             return any(candidate.takes(keys) for candidate in candidates)
 
+        return ReadOptions(is_header, self.encoding, notices)
+
+    def read(self, split: Split, notices: Notices, escape: Escape | None = None) -> Iterator[Read]:
+        """A layout stays in use for as long as the rows fit it."""
+        candidates = self._candidates()
+        notices.unused.columns_were_chosen = self.prompt is not None or not self.labelled
         layout = None
         count = 0
-        for row, where in split.rows(ReadOptions(is_header, self.encoding, notices)):
-            check_limits(row, where)
-            for cells in flattened(Cells(row, where, escape or _unescaped, notices)):
-                layout = layout or self._choose(candidates, cells)
-                yield layout, self._example(layout, cells, count)
-                count += 1
+        for cells in islice(self._rows(split, notices, escape or _unescaped), self.limit):
+            layout = self._choose(candidates, layout, cells)
+            yield layout, self._example(layout, cells, count)
+            count += 1
         if not count:
             raise DataError(f"{split.name} is empty: it holds no examples. Add rows, or point to other data.")
+
+    def _rows(self, split: Split, notices: Notices, escape: Escape) -> Iterator[Cells]:
+        for row, where in split.rows(self.options(notices)):
+            check_limits(row, where)
+            yield from flattened(Cells(row, where, escape, notices))
 
     def _candidates(self) -> list[Layout]:
         prompt = None if self.prompt is None else Template(self.prompt)
@@ -65,22 +81,32 @@ class ExampleReader:
             kinds = [Squad]
         elif prompt:
             kinds = [Templated]
-        return [kind(self.labelled, prompt, completion) for kind in kinds]
+        return [kind(self.labelled, prompt, completion, self.as_chat) for kind in kinds]
 
     def _example(self, layout: Layout, cells: Cells, number: int) -> Example:
         example = layout.read(cells)
         if example.characters > MAX_EXAMPLE_CHARS:
             raise too_large(cells.where)
-        example.id = str(cells.values["id"] if cells.has("id") else number)
+        if self.as_chat and layout.is_flat and not example.conversation:
+            example.conversation = Conversation.of_exchange(example.prompt, example.completion)
+        example.id = str(cells.get("id") if cells.has("id") else number)
         example.where = cells.where
-        example.weight = cells.weight(self.weight_column if self.labelled else None)
+        example.layout = layout.name
+        if self.weight_column is not None and self.labelled:
+            example.weight = cells.weight(self.weight_column)
+        cells.notices.unused.columns.update(dict.fromkeys(map(str, cells.unused().values())))
         return example
 
-    def _choose(self, candidates: list[Layout], cells: Cells) -> Layout:
-        for candidate in candidates:
-            if candidate.takes(cells.values.keys()):
-                return candidate
-        self._refuse(candidates, cells)
+    def _choose(self, candidates: list[Layout], current: Layout | None, cells: Cells) -> Layout:
+        if current and current.fits(cells):
+            return current
+        by_columns = current or next((layout for layout in candidates if layout.takes(cells.values.keys())), None)
+        if by_columns is None:
+            self._refuse(candidates, cells)
+        fitting = next((layout for layout in candidates if layout.fits(cells)), by_columns)
+        # A row that lacks its answer is a fault, though it has a `text` too.
+        has_more = any(key != "text" and may_hold_content(key) for key in cells.filled_keys)
+        return by_columns if isinstance(fitting, Text) and has_more else fitting
 
     def _refuse(self, candidates: list[Layout], cells: Cells) -> NoReturn:
         names = ", ".join(repr(str(name)[:40]) for name in cells.names[:30])

@@ -7,12 +7,13 @@ from functools import partial
 from torchmetrics.functional.text import squad
 from typing_extensions import override
 
+from lit_jit.data.escaping import GUARD
 from lit_jit.data.example import Example
-from lit_jit.data.layouts.alpaca import INPUT_HEADING, INSTRUCTION_HEADING, RESPONSE_HEADING
+from lit_jit.data.layouts.alpaca import INPUT_HEADING, INSTRUCTION_HEADING, PARAGRAPH, RESPONSE_HEADING
 from lit_jit.data.layouts.base import Layout, Metric, Scoring
 from lit_jit.data.layouts.cells import Cells, unboxed
 from lit_jit.data.sources.base import Value
-from lit_jit.data.tokens import ANSWER_ROOM
+from lit_jit.data.tokens import ANSWER_ROOM, Encoder, Tokens
 
 UNANSWERABLE = "unanswerable"
 _OPENS_AS_JSON = re.compile(r"""\s*(\{\s*["']|\[\s*["'{\]])""")
@@ -62,22 +63,48 @@ class Squad(Layout):
         if self.prompt:
             prompt = self.prompt.render(cells)
             start = prompt.find(context)
+        elif self.as_chat:
+            prompt = context + PARAGRAPH + question
+            start = 0
         else:
             prompt = INSTRUCTION_HEADING + context + INPUT_HEADING + question + RESPONSE_HEADING
             start = len(INSTRUCTION_HEADING)
         example = Example(prompt, completion, group=context.strip() or prompt, answers=answers)
         if start >= 0:
             example.passage = (start, start + len(context))
-        if answers and answers[0] in context:  # the stated offset only picks among the real occurrences
-            places = [match.start() for match in re.finditer(re.escape(answers[0]), context)]
+        answer = answers[0].removesuffix(GUARD) if answers else ""
+        if answer and answer in context:  # the stated offset only picks among the real occurrences
+            places = [match.start() for match in re.finditer(re.escape(answer), context)]
             example.answer_start = min(places, key=lambda place: abs(place - (stated_start or 0)))
         return example
+
+    @override
+    def encode(self, examples: list[Example], encoder: Encoder) -> Iterator[Tokens]:
+        for example in examples:
+            if example.answers and example.answer_start is None:
+                encoder.has_free_answers = True
+                encoder.notices.add(
+                    "An answer is no part of its context, but these columns are scored as SQuAD, which drops "
+                    "punctuation, case and articles. For code or SQL, give --prompt and --completion templates",
+                    example.where,
+                )
+        return super().encode(examples, encoder)
+
+    @property
+    @override
+    def prompt_template(self) -> str:
+        if self.prompt:
+            return self.prompt.text
+        if self.as_chat:
+            return "{context}" + PARAGRAPH + "{question}"
+        return INSTRUCTION_HEADING + "{context}" + INPUT_HEADING + "{question}" + RESPONSE_HEADING
 
     def _completion(self, cells: Cells, answers: list[str]) -> str:
         answer = answers[0] if answers else UNANSWERABLE
         if not self.completion:
             return answer
         cells.values["answer"] = answer
+        cells.used.add("answer")
         return self.completion.render(cells)
 
 
@@ -101,7 +128,7 @@ def flattened(cells: Cells) -> Iterator[Cells]:
 
 def _answers(cells: Cells) -> tuple[list[str], int | None]:
     """The gold answers, none for an unanswerable question, and where the first is said to start."""
-    if str(cells.values.get("is_impossible")).lower() in ("true", "1"):
+    if str(cells.get("is_impossible")).lower() in ("true", "1"):
         return [], None
     column = "answers" if "answers" in cells.values else "answer"
     texts, starts = _texts_and_starts(cells, column)
@@ -123,7 +150,7 @@ def _texts_and_starts(cells: Cells, column: str) -> tuple[list[Value], list[Valu
     if isinstance(value, list | tuple):
         texts = [cells.child(item, column).value("text") if isinstance(item, dict) else item for item in value]
         return texts, [item.get("answer_start") for item in value[:1] if isinstance(item, dict)]
-    return [value], _as_list(cells.values.get("answer_start"))
+    return [value], _as_list(cells.get("answer_start"))
 
 
 def _as_list(value: Value) -> list[Value]:

@@ -22,6 +22,10 @@ class Template:
             if match[1] is not None:
                 self.columns.append(column_key(match[1]))
 
+    def with_one_column(self, name: str) -> str:
+        """Its text with this column in place of each."""
+        return _PART.sub(lambda match: match[0] if match[1] is None else f"{{{name}}}", self.text)
+
     def render(self, cells: Cells) -> str:
         columns = iter(self.columns)
 

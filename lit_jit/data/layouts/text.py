@@ -13,6 +13,7 @@ from lit_jit.data.tokens import Encoder, Tokens
 class Text(Layout):
     name = "text"
     columns = "text"
+    is_flat = False
 
     @override
     def takes(self, keys: Collection[str]) -> bool:

@@ -50,8 +50,14 @@ def lay_out(sequences: list[np.ndarray], row_length: int, share: bool) -> LaidRo
 
 
 def make_batch(
-    rows: list[list[StoredExample]], row_length: int, packing: str, seed: int = 0, scale: float = 1.0
+    rows: list[list[StoredExample]],
+    row_length: int,
+    packing: str,
+    seed: int = 0,
+    scale: float = 1.0,
+    mean_weight: float | None = None,
 ) -> Batch:
+    """`mean_weight` is that of all training targets. Its own mean would cancel the weight of a step of one passage."""
     laid = [lay_out([example.ids for example in row], row_length, share=packing == "shared") for row in rows]
     examples = [example for row in rows for example in row]
     slots = [number * row_length + path for number, row in enumerate(laid) for path in row.paths]
@@ -70,6 +76,7 @@ def make_batch(
         examples=len(examples),
         tokens=sum(row.used for row in laid),
         weight=float(weights.sum()),
+        divisor=float(weights.sum()) if mean_weight is None else own.count * mean_weight,
         shortest=min(lengths),
         longest=max(lengths),
         records=[example.record for example in examples if example.record],
@@ -97,21 +104,26 @@ class _Targets:
     tokens: np.ndarray
     examples: np.ndarray
     weights: np.ndarray
+    count: int
 
 
 def _targets_of(examples: list[StoredExample], slots: list[np.ndarray]) -> _Targets:
     sources = []
     tokens = []
+    weights = []
     for example, its_slots in zip(examples, slots, strict=True):
         before_target = np.flatnonzero(example.loss[1:])
         sources.append(its_slots[before_target])
         tokens.append(example.ids[before_target + 1])
+        of_turns = example.token_weights
+        weights.append(
+            example.weight * (np.ones(len(example.ids)) if of_turns is None else of_turns)[before_target + 1]
+        )
     counts = [len(part) for part in sources]
     if not sum(counts):  # a rank with nothing to do still takes part in the step, at weight 0
-        return _Targets(np.zeros(1, np.int64), np.zeros(1, np.int32), np.zeros(1, np.int64), np.zeros(1))
+        return _Targets(np.zeros(1, np.int64), np.zeros(1, np.int32), np.zeros(1, np.int64), np.zeros(1), count=0)
     owners = np.repeat(np.arange(len(examples)), counts)
-    weights = np.repeat([float(example.weight) for example in examples], counts)
-    return _Targets(np.concatenate(sources), np.concatenate(tokens), owners, weights)
+    return _Targets(np.concatenate(sources), np.concatenate(tokens), owners, np.concatenate(weights), sum(counts))
 
 
 def _merge_equal(sources: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

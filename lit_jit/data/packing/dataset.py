@@ -26,6 +26,7 @@ class RowDataset:
     row_length: int  # of a packed row, or the most that padding may reach
     batch_size: int
     thresholds: tuple[int, ...]
+    is_training: bool
 
     def __len__(self) -> int:
         return len(self.members)
@@ -34,8 +35,10 @@ class RowDataset:
         count, row_length = self.shape(step)
         rows = [[self.table[index] for index in self.members[row]] for row in step.rows]
         rows += [[]] * (count - len(rows))
-        typical_row_weight = self.table.stats.target_weight / len(self.members)
-        return make_batch(rows, row_length, self.packing, step.seed, scale=typical_row_weight * self.batch_size)
+        stats = self.table.stats
+        scale = stats.target_weight / len(self.members) * self.batch_size
+        mean_weight = stats.target_weight / stats.targets if self.is_training else None
+        return make_batch(rows, row_length, self.packing, step.seed, scale, mean_weight)
 
     def shape(self, step: Step) -> tuple[int, int]:
         if self.packing != "padded":

@@ -1,10 +1,12 @@
 """Packs a table into rows, and deals the rows out in batches."""
 
+import random
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from lit_jit.data.packing.repeats import first_copies, spread_bundles
 from lit_jit.data.packing.rows import PrefixTree, Rows, packed_rows, single_rows
 from lit_jit.data.store import TokenTable
 
@@ -30,6 +32,7 @@ class Packer:
     packing: str
     thresholds: tuple[int, ...]  # between the classes
     count: int | None = None
+    spreads_copies: bool = False
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -42,17 +45,27 @@ class Packer:
 
     @cached_property
     def _trees(self) -> list[PrefixTree]:
-        return [PrefixTree(self.table.ids, self.table.lengths, examples) for examples in self._classes]
+        return [PrefixTree.of(self.table.ids, self.table.lengths, examples) for examples in self._classes]
 
     def tokens(self) -> int:
-        """The fewest that the rows could hold in all."""
-        if self.packing == "shared":
-            return sum(tree.tokens for tree in self._trees)
-        return int(self.lengths.sum())
+        """About the fewest that the rows could hold in all."""
+        if self.packing != "shared":
+            return int(self.lengths.sum())
+        return sum(tree.tokens * len(tree.order) // self._distinct(tree) for tree in self._trees)
+
+    def usual_prefix(self) -> int:
+        """The tokens that a typical example shares with another."""
+        if self.packing != "shared":
+            return 0
+        return int(np.median(np.concatenate([tree.subtree(first_copies(tree)).common for tree in self._trees])))
+
+    def _distinct(self, tree: PrefixTree) -> int:
+        return len(first_copies(tree)) if self.spreads_copies else len(tree.order)
 
     def schedule(self, row_length: int, seed: int) -> "Schedule":
         if self.packing == "shared":
-            parts = [tree.rows(row_length, seed) for tree in self._trees]
+            pack = spread_bundles if self.spreads_copies else PrefixTree.bundles
+            parts = [tree.rows(pack(tree, row_length, random.Random(seed))) for tree in self._trees]
         elif self.packing == "packed":
             parts = [packed_rows(self.lengths, examples, row_length, seed) for examples in self._classes]
         else:
@@ -60,7 +73,8 @@ class Packer:
         members = [row for part in parts for row in part.members]
         lengths = [length for part in parts for length in part.lengths]
         classes = np.repeat(np.arange(len(parts)), [len(part.members) for part in parts])
-        return Schedule(Rows(members, lengths), classes, groups_by_length=self.packing == "padded")
+        has_spread = self.packing == "shared" and any(self._distinct(tree) < len(tree.order) for tree in self._trees)
+        return Schedule(Rows(members, lengths), classes, self.packing == "padded", has_spread)
 
 
 @dataclass
@@ -68,6 +82,7 @@ class Schedule:
     rows: Rows
     classes: np.ndarray  # of each row
     groups_by_length: bool
+    has_spread_copies: bool = False
 
     def steps(self, epoch: int, *, batch_size: int, rank: int, ranks: int, shuffle: bool, seed: int) -> list[Step]:
         """This rank's batches. Ranks that run out get empty ones, so that none waits and no example repeats."""

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from lit_jit.data.errors import DataError, MissingSourceError
 from lit_jit.data.sample import sample_path
-from lit_jit.data.sources.folder import folder_splits
+from lit_jit.data.sources.base import ReadOptions
+from lit_jit.data.sources.catalog import Catalog, Part
+from lit_jit.data.sources.folder import folder_catalog
 from lit_jit.data.sources.hub import Loaded, is_saved, load_from_hub, load_saved
 from lit_jit.data.sources.split import Split, role_of
 
@@ -15,66 +18,109 @@ from lit_jit.data.sources.split import Split, role_of
 Source: TypeAlias = str | Sequence[Mapping] | Loaded | os.PathLike
 
 
-def open_source(source: Source) -> dict[str, Split]:
-    """The source's splits, under "train", "val" and "test". A source with no splits is all "train"."""
+@dataclass
+class Selection:
+    """The splits that one of the Trainer's stages reads, by their role in it."""
+
+    splits: dict[str, Split]
+    catalogs: list[Catalog]
+
+    @property
+    def has_corrections(self) -> bool:
+        return any(catalog.has_corrections for catalog in self.catalogs)
+
+    def lines(self) -> list[str]:
+        return [line for catalog in self.catalogs if (line := catalog.line())]
+
+
+@dataclass(frozen=True)
+class Sources:
+    source: Source
+    val_source: Source | None = None
+    split: str | None = None
+    val_split: str | None = None
+
+    def select(self, stage: str, options: ReadOptions) -> Selection:
+        catalog = _open(self.source, options)
+        if stage == "predict":
+            return Selection({"predict": self._main(catalog, "predict", "test", "train", "val")}, [catalog])
+        if stage == "test" and (test := catalog.take("test", "test")):
+            return Selection({"test": test}, [catalog])
+        selection = Selection({}, [catalog] if self.val_source is None else [catalog, _open(self.val_source, options)])
+        splits = selection.splits
+        if self.split is not None:
+            splits["train"] = catalog.take_named(self.split, "train", "split")
+        if self.val_split is not None:
+            splits["val"] = selection.catalogs[-1].take_named(self.val_split, "val", "val_split")
+        if self.split is None:
+            catalog.check_all_belong()
+            if train := catalog.take("train", "train"):
+                splits["train"] = train
+            elif stage == "fit":
+                raise catalog.no_split_error()
+        if "val" not in splits and (validation := self._validation(selection)):
+            splits["val"] = validation
+        if not splits:
+            splits["val"] = catalog.take_any("val", "test")
+        selection.splits = dict(sorted(splits.items()))  # "train" is read first
+        return selection
+
+    def first_split(self, options: ReadOptions) -> Split:
+        return self._main(_open(self.source, options), "train", "train", "val", "test")
+
+    def _main(self, catalog: Catalog, role: str, *announced: str) -> Split:
+        if self.split is not None:
+            return catalog.take_named(self.split, role, "split")
+        if self.val_split is None:
+            catalog.check_all_belong()
+        return catalog.take_any(role, *announced)
+
+    def _validation(self, selection: Selection) -> Split | None:
+        catalog = selection.catalogs[-1]
+        if self.val_source is None:
+            return catalog.take("val", "val")
+        catalog.check_all_belong()
+        return catalog.take_any("val", "val", "test", "train")
+
+
+def _open(source: Source, options: ReadOptions) -> Catalog:
     if isinstance(source, str | os.PathLike):
-        return _open_name(source)
+        return _open_name(source, options)
     if isinstance(source, list | tuple):
-        return {"train": Split("the list", items=source)}
+        return _whole(Split("the list", items=source))
     if isinstance(source, Loaded):
-        return _loaded_splits(source, "the data set")
+        return _loaded(source, "the data set")
     raise DataError(
         f"The source is a {type(source).__name__}. Give a path, a hub id, a list of dicts or a datasets.Dataset; "
         "streaming data sets are not supported."
     )
 
 
-def first_of(splits: dict[str, Split], *roles: str) -> Split:
-    """The first of these roles that the source has, or else any of its splits."""
-    for role in (*roles, *splits):
-        if role in splits:
-            return splits[role]
-    raise DataError("The source has no train, validation or test split. Pass the split to use, as a Dataset.")
-
-
-def splits_for(stage: str, source: Source, val_source: Source | None) -> dict[str, Split]:
-    """The splits that one of the Trainer's stages reads, by their role in it."""
-    found = open_source(source)
-    if stage == "predict":
-        return {"predict": first_of(found, "test", "train", "val")}
-    if stage == "test" and "test" in found:
-        return {"test": found["test"]}
-    if stage == "fit" and "train" not in found:
-        raise DataError(f"{source} has no train split, only {', '.join(found) or 'others'}. Point to one file.")
-    splits: dict[str, Split] = {role: found[role] for role in ("train", "val") if role in found}
-    if val_source is not None:
-        splits["val"] = first_of(open_source(val_source), "val", "test", "train")
-    return splits or {"val": first_of(found)}
-
-
-def _open_name(source: str | os.PathLike) -> dict[str, Split]:
+def _open_name(source: str | os.PathLike, options: ReadOptions) -> Catalog:
     if not os.fspath(source).strip():
         raise MissingSourceError("The data source is empty. Give a file, a folder or a hub id.")
     path = Path(source).expanduser()
     if source == "sample" and not path.exists():
         path = sample_path()
     if path.is_dir():
-        return _loaded_splits(load_saved(path), str(path)) if is_saved(path) else folder_splits(path)
+        return _loaded(load_saved(path), str(path)) if is_saved(path) else folder_catalog(path, options)
     if path.is_file():
-        return {"train": Split(str(path), (path,))}
+        return _whole(Split(str(path), (path,)))
     if path.exists():
         raise DataError(f"{path} is not a regular file, and the data is read twice. Save it to a file first.")
-    return _loaded_splits(load_from_hub(source, {}), str(source))
+    return _loaded(load_from_hub(source, {}), str(source))
 
 
-def _loaded_splits(data: Loaded, name: str) -> dict[str, Split]:
+def _whole(split: Split) -> Catalog:
+    """A source with no splits is all "train"."""
+    return Catalog(split.name, [Part("train", ("train",), "train", split)])
+
+
+def _loaded(data: Loaded, name: str) -> Catalog:
     if not isinstance(data, Mapping):
-        return {"train": Split(name, dataset=data)}
-    splits: dict[str, Split] = {}
+        return _whole(Split(name, dataset=data))
+    parts = []
     for key, dataset in data.items():
         role = role_of(str(key)) or ("train" if len(data) == 1 else None)
-        if role in splits:
-            raise DataError(f"{name} has several {role} splits ({', '.join(data)}). Pass the one to use, as a Dataset.")
-        if role:
-            splits[role] = Split(f"{name}, split {key}", dataset=dataset)
-    return splits
+        parts.append(Part(str(key), (str(key),), role, Split(f"{name}, split {key}", dataset=dataset)))
+    return Catalog(name, parts)

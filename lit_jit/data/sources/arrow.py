@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 
 from lit_jit.data.errors import DataError
-from lit_jit.data.sources.base import PlacedRow, ReadOptions
+from lit_jit.data.sources.base import PlacedRow, ReadOptions, Row, Value
 
 
 def read_parquet(path: Path, options: ReadOptions) -> Iterator[PlacedRow]:
@@ -17,7 +17,7 @@ def read_parquet(path: Path, options: ReadOptions) -> Iterator[PlacedRow]:
             table = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True)
             rows = (row for batch in table.iter_batches(1024) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield row, f"{path}, row {number}"
+                yield _row(row), f"{path}, row {number}"
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise DataError(f"{path} is not a readable Parquet file ({error}). Fetch or export it again.") from None
 
@@ -29,4 +29,17 @@ def read_dataset(dataset: datasets.Dataset, name: str) -> Iterator[PlacedRow]:
     for batch in source.iter(1024):
         for values in zip(*batch.values(), strict=True):
             number += 1
-            yield dict(zip(batch, values, strict=True)), f"{name}, row {number}"
+            yield _row(dict(zip(batch, values, strict=True))), f"{name}, row {number}"
+
+
+def _row(row: Row) -> Row:
+    return {name: _without_filler(value) for name, value in row.items()}
+
+
+def _without_filler(value: Value) -> Value:
+    """Arrow gives all objects in a column the same keys, so one tool's call would get another's arguments, as null."""
+    if isinstance(value, dict):
+        return {key: _without_filler(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_without_filler(item) for item in value]
+    return value

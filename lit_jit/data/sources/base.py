@@ -11,6 +11,12 @@ Row = dict[str, Value]
 PlacedRow = tuple[Row, str]  # with its place, for messages
 
 
+class Number(str):
+    """A JSON number as it was typed. As a cell it is text; among a tool's arguments it is a number."""
+
+    __slots__ = ()
+
+
 @dataclass
 class ReadOptions:
     is_header: Callable[[Collection[str]], bool]  # whether these column keys are the ones wanted

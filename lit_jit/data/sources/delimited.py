@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, DataError, too_large
 from lit_jit.data.sources.base import PlacedRow, ReadOptions
-from lit_jit.data.sources.table import HEADER_SEARCH, Line, find_header, table_rows
+from lit_jit.data.sources.table import HEADER_SEARCH, Line, find_header, note_titles, table_rows
 from lit_jit.data.sources.text import TextFile, text_file
 
 
@@ -21,10 +21,27 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[PlacedRow]:
         with suppress(DataError):  # the full read reports it, if this is the separator
             head.extend(itertools.islice(_lines(file, separator, 0), HEADER_SEARCH))
         quality, index = find_header(head, options)
-        candidates.append((quality, separator, index))
-    _, separator, start = max(candidates, key=lambda candidate: candidate[0])
+        candidates.append((quality, separator, index, head))
+    _, separator, start, head = max(candidates, key=lambda candidate: candidate[0])
+    note_titles(head, start, options)
     plain = separator == "\t" and _has_plain_quotes(file, start, options)
-    yield from table_rows(_lines(file, separator, start, strict=True, plain_quotes=plain), ragged=False)
+    lines = _lines(file, separator, start, strict=True, plain_quotes=plain)
+    yield from table_rows(_noting_merged(lines, separator, options), ragged=False)
+
+
+def _noting_merged(lines: Iterator[Line], separator: str, options: ReadOptions) -> Iterator[Line]:
+    """Two stray quotes make one cell of all that lies between them. Then each of its lines has a whole row's cells."""
+    fewest_lines = 2 if separator == "\t" else 3  # two lines of prose often have a comma each
+    for cells, where in lines:
+        physical = separator.join(cells).split("\n")
+        may_be_rows = len(cells) > 1 and len(physical) >= fewest_lines
+        if may_be_rows and all(line.count(separator) == len(cells) - 1 for line in physical):
+            options.notices.add(
+                "A quoted cell spans lines that each look like a whole row, and was read as one cell. "
+                'If its quotes are plain characters, quote those cells and write each quote as ""',
+                where,
+            )
+        yield cells, where
 
 
 def _has_plain_quotes(file: TextFile, start: int, options: ReadOptions) -> bool:

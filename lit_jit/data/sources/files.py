@@ -1,7 +1,7 @@
 """Chooses a file's reader by its ending. Each reader yields `(row, where)` and leaves text as it was typed."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 from lit_jit.data.errors import DataError
@@ -30,7 +30,7 @@ def file_format(path: Path) -> str | None:
     return suffix if suffix in _READERS else None
 
 
-def read_file(path: Path, options: ReadOptions) -> Iterator[PlacedRow]:
+def read_file(path: Path, options: ReadOptions) -> Generator[PlacedRow]:
     suffix = file_format(path)
     if suffix is None:
         raise DataError(f"{path} has an unknown format. Save it as one of {', '.join(_READERS)}; text may be gzipped.")

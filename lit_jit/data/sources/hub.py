@@ -10,6 +10,7 @@ import datasets
 
 from lit_jit.data.errors import DataError, MissingSourceError
 from lit_jit.data.sources.files import file_format
+from lit_jit.errors import reason_of
 
 Loaded: TypeAlias = datasets.Dataset | datasets.DatasetDict
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?::(?P<configuration>[\w.-]+))?")
@@ -24,9 +25,8 @@ def load_from_hub(source: str | os.PathLike, options: Mapping[str, object]) -> L
     try:
         return datasets.load_dataset(match["name"], **{**configuration, **options})
     except Exception as error:  # the hub's client raises many unrelated types
-        reason = str(error).strip().partition("\n")[0][:300]
         raise MissingSourceError(
-            f"{source} is no local file or folder, and did not load from the Hugging Face hub ({reason}). "
+            f"{source} is no local file or folder, and did not load from the Hugging Face hub ({reason_of(error)}). "
             "Check the name (owner/name, or owner/name:configuration). Without the hub, give a local file or folder, "
             "or try the bundled sample with --data sample."
         ) from None

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lit_jit.data.errors import DataError, too_deep
-from lit_jit.data.sources.base import PlacedRow, ReadOptions, Row, Value, column_key
+from lit_jit.data.sources.base import Number, PlacedRow, ReadOptions, Row, Value, column_key
 from lit_jit.data.sources.text import text_file
+from lit_jit.data.unused import listed
 
 _WRAPPERS = ("data", "rows", "examples", "items", "records", "train")
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -29,7 +30,7 @@ def _object(pairs: list[tuple[str, Value]]) -> Row:
 
 # NaN is how Python and pandas write a missing value. strict=False admits line breaks typed inside a string.
 _DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
+    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
 )
 
 
@@ -44,7 +45,7 @@ def parse_cell(text: str, where: str) -> Value:
 def read_json(path: Path, options: ReadOptions) -> Iterator[PlacedRow]:
     values = _values(path, options)
     first = list(itertools.islice(values, 2))
-    if len(first) == 1 and (rows := _wrapped(first[0][0], options)):
+    if len(first) == 1 and (rows := _wrapped(first[0][0], path, options)):
         first = [(row, f"{path}, row {number}") for number, row in enumerate(rows, 1)]
     for value, where in itertools.chain(first, values):
         if not isinstance(value, dict):
@@ -52,9 +53,9 @@ def read_json(path: Path, options: ReadOptions) -> Iterator[PlacedRow]:
         yield value, where
 
 
-def _wrapped(value: Value, options: ReadOptions) -> list[Value] | None:
+def _wrapped(value: Value, path: Path, options: ReadOptions) -> list[Value] | None:
     """The rows of a file that is one object around them, such as {"data": [...]}."""
-    if not isinstance(value, dict) or _wanted(value, options):
+    if not isinstance(value, dict) or _wanted(_without_text(value), options):  # a wrapper's `text` is its title
         return None
     lists = {key: rows for key, rows in value.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)}
     if len(lists) != 1:
@@ -63,9 +64,17 @@ def _wrapped(value: Value, options: ReadOptions) -> list[Value] | None:
     first = rows[0]
     assert isinstance(first, dict)
     # Objects with a `text` are as often a row's answers or turns.
-    without_text = {name: cell for name, cell in first.items() if name != "text"}
-    is_plausible = column_key(key) in _WRAPPERS or _wanted(without_text, options)
-    return rows if is_plausible and _wanted(first, options) else None
+    is_plausible = column_key(key) in _WRAPPERS or _wanted(_without_text(first), options)
+    if not is_plausible or not _wanted(first, options):
+        return None
+    options.notices.has_corrections |= _wanted(value, options)
+    if others := [repr(name) for name in value if name != key and name != "version"]:
+        options.notices.remark(f"{path}: the rows are those under {key!r}. Not used: {listed(others)}.")
+    return rows
+
+
+def _without_text(row: Row) -> Row:
+    return {name: cell for name, cell in row.items() if column_key(name) != "text"}
 
 
 def _wanted(row: Row, options: ReadOptions) -> bool:

@@ -65,10 +65,7 @@ def table_digest(dataset: datasets.Dataset) -> str:
 
 
 def role_of(name: str) -> str | None:
-    """The split that a file or folder name announces. The innermost part decides."""
-    for part in reversed(name.lower().split("/")):
-        words = set(re.split(r"[^a-z]+", part))
-        roles = [role for role, names in SPLIT_NAMES.items() if words.intersection(names)]
-        if len(roles) == 1:
-            return roles[0]
-    return None
+    """The split that the name of a file, a folder or a data set's split announces."""
+    words = set(re.split(r"[^a-z]+", name.lower()))
+    roles = [role for role, names in SPLIT_NAMES.items() if words.intersection(names)]
+    return roles[0] if len(roles) == 1 else None

@@ -1,5 +1,6 @@
 """Turns lines of cells into rows: finds the header, skips what is blank and refuses what does not line up."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from lit_jit.data.errors import DataError
@@ -12,17 +13,43 @@ HEADER_SEARCH = 30  # lines
 
 def find_header(lines: list[Line], options: ReadOptions) -> tuple[tuple[bool, int], int]:
     """How good the best header is, and its index. Failing the wanted columns, the widest line serves the message."""
-
-    def quality(index: int) -> tuple[bool, int]:
-        keys = [column_key(cell) for cell in lines[index][0] if cell.strip()]
-        return options.is_header(keys), len(keys)
-
+    keys = [[column_key(cell) for cell in _filled(line)] for line in lines]
+    is_header = [options.is_header(line) and not _is_a_cell(keys, index, options) for index, line in enumerate(keys)]
     if not lines:
         return (False, 0), 0
     # A title may pass for a header of one column; otherwise the first line with the wanted columns is it.
-    ranks = [(is_header, columns > 1, columns > 0) for is_header, columns in map(quality, range(len(lines)))]
+    ranks = [(is_header[index], len(line) > 1, len(line) > 0) for index, line in enumerate(keys)]
     index = ranks.index(max(ranks))
-    return quality(index), index
+    return (is_header[index], len(keys[index])), index
+
+
+def _is_a_cell(keys: list[list[str]], index: int, options: ReadOptions) -> bool:
+    """One word, such as "text", makes no header in the middle of a table."""
+    own = keys[index]
+    before = [line for line in keys[:index] if line]
+    if not before or len(own) == 1 or not any(options.is_header([key]) for key in own):
+        return False
+    if options.is_header([key for key in own if not options.is_header([key])]):
+        return False
+    continues_a_table = bool(keys[index - 1]) and max(map(len, before)) >= len(own)
+    is_alone_in_width = not any(len(line) == len(own) for line in keys[index + 1 :])
+    return continues_a_table or (is_alone_in_width and any(map(options.is_header, before)))
+
+
+def note_titles(lines: list[Line], header: int, options: ReadOptions) -> None:
+    """Says what was skipped above the header. It is a warning where that looks like rows."""
+    skipped = [line for line in lines[:header] if _filled(line)]
+    if not skipped:
+        return
+    text = f"{lines[header][1]} is the header, and the {len(skipped)} line(s) above it were skipped."
+    if sum(len(_filled(line)) >= len(_filled(lines[header])) for line in skipped) > 1:
+        options.notices.add(f"{text} If they are data, name the first line's columns in the templates, or rename them.")
+    else:
+        options.notices.remark(text)
+
+
+def _filled(line: Line) -> list[str]:
+    return [cell for cell in line[0] if cell.strip()]
 
 
 def table_rows(lines: Iterable[Line], ragged: bool) -> Iterator[PlacedRow]:
@@ -31,7 +58,7 @@ def table_rows(lines: Iterable[Line], ragged: bool) -> Iterator[PlacedRow]:
     header, place = next(lines, ([], ""))
     named = {index: name for index, name in enumerate(header) if name.strip()}
     keys = [column_key(name) for name in named.values()]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
+    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
         raise DataError(f"{place}: two columns are called {repeated[0]!r}. Rename or remove one.")
     width = max(named, default=-1) + 1
     for cells, where in lines:

@@ -12,9 +12,8 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from typing_extensions import override
 
-from lit_jit.atomic import PARTIAL_PATTERN
 from lit_jit.lightning_internals import at_step_boundary, epoch_is_done, logger_step, unwritten_metrics, validates_next
-from lit_jit.train.checkpointing.files import checkpoint_name, saved_in
+from lit_jit.train.checkpointing.files import PARTIAL_CHECKPOINTS, checkpoint_name, saved_in
 from lit_jit.train.checkpointing.signals import DeferredSignals
 from lit_jit.train.errors import RunError
 from lit_jit.train.logging.metrics_file import MetricsFile
@@ -133,7 +132,11 @@ class Checkpoints(Checkpoint):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        (late_signal,) = self._agree(self._signals.received)  # one that came during the last validation or save
         self._release()
+        if late_signal:
+            rank_zero_info(f"Stopped by {signal.Signals(late_signal).name} after the last step; resume to finish.")
+            raise SystemExit(128 + late_signal)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -189,7 +192,7 @@ class Checkpoints(Checkpoint):
 
     def _remove_older(self, newest: Path) -> None:
         up_to_newest = [path for path in saved_in(newest.parent) if path <= newest]
-        for path in (*up_to_newest[: -self._keep], *newest.parent.glob(PARTIAL_PATTERN)):
+        for path in (*up_to_newest[: -self._keep], *newest.parent.glob(PARTIAL_CHECKPOINTS)):
             if str(path) != self.best_model_path:
                 path.unlink()
 

@@ -12,6 +12,8 @@ from lit_jit import formats
 from lit_jit.atomic import atomic_path
 from lit_jit.train.errors import NotFiniteError, RunError
 
+PARTIAL_CHECKPOINTS = ".*.ckpt.partial"  # that a killed run left
+
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own holds a second copy in memory, writes through the temp folder, and can fail silently."""

@@ -15,14 +15,17 @@ from lit_jit import formats
 from lit_jit.data.order import refuse_changes
 from lit_jit.lightning_internals import callbacks_of, restart_loader, settle_resumed_loop
 from lit_jit.lm.causal_lm import CausalLM
+from lit_jit.lm.fingerprint import base_checksum
 from lit_jit.lm.lora import base_of, has_adapters
 from lit_jit.optim import OptimSpec, settings_of
 from lit_jit.train.checkpointing.files import newest_whole, read_checkpoint
 from lit_jit.train.errors import RunError
-from lit_jit.train.run import Resume
+from lit_jit.train.folder import Resume
 
 
-def fixed_settings(model: LightningModule, trainer: Trainer, optim: OptimSpec | None) -> formats.Settings:
+def fixed_settings(
+    model: LightningModule, trainer: Trainer, optim: OptimSpec | None, resumes: bool
+) -> formats.Settings:
     """The settings that may not change within a run. The datamodule guards its own."""
     settings: formats.Settings = {
         "module": type(model).__name__,
@@ -33,6 +36,7 @@ def fixed_settings(model: LightningModule, trainer: Trainer, optim: OptimSpec | 
     }
     if isinstance(model, CausalLM):
         settings["model"] = base_of(model.model).name_or_path
+        settings[formats.BASE_CHECKSUM_KEY] = base_checksum(model.model, model.tokenizer, resumes)
         settings["lora"] = None
         if has_adapters(model.model):
             lora = model.model.active_peft_config
@@ -57,7 +61,11 @@ def find_resume_point(folder: Path, resume: Resume, settings: formats.Settings) 
         rank_zero_info(f"There is no checkpoint to resume in {folder}, so the run starts afresh.")
         return None
     path, checkpoint = found
-    refuse_changes(checkpoint.get(formats.RUN_KEY, {}).get("settings", {}), settings)
+    saved = dict(checkpoint.get(formats.RUN_KEY, {}).get("settings", {}))
+    checksum = saved.get(formats.BASE_CHECKSUM_KEY)
+    if checksum and checksum == settings.get(formats.BASE_CHECKSUM_KEY):
+        del saved["model"]  # the same weights may have moved
+    refuse_changes(saved, settings)
     rank_zero_info(f"Resuming from {path}, after step {checkpoint['global_step']}.")
     counts = checkpoint.get("callbacks", {}).get(formats.MONITOR_KEY, {})
     return ResumePoint(path, int(counts.get("steps", checkpoint["global_step"])))

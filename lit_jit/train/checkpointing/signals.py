@@ -1,27 +1,64 @@
-"""Lets SIGTERM and Ctrl-C wait for the end of a step, so that the run can save first."""
+"""Lets SIGTERM and Ctrl-C wait for the end of a step, so that the run can save first. Elsewhere they do not wait."""
 
 import signal
-import threading
-from collections.abc import Callable
 from types import FrameType
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from typing_extensions import override
+
+from lit_jit.stopping import Handler, set_handler
 
 
 class DeferredSignals:
     def __init__(self) -> None:
         self.received = 0  # the signal's number
-        self._earlier_handlers: dict[int, Callable | int | None] = {}
+        self._earlier_handlers: dict[int, Handler | int | None] = {}
 
     def start(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._earlier_handlers[number] = signal.signal(number, self._on_signal)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._earlier_handlers[number] = set_handler(number, self._on_signal)
 
     def stop(self) -> None:
         for number, handler in self._earlier_handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+            set_handler(number, handler)
         self._earlier_handlers = {}
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.received == number == signal.SIGINT:  # a second Ctrl-C does not wait
             raise KeyboardInterrupt
         self.received = number
+
+
+class PromptExit(Callback):
+    """Takes SIGTERM back from Lightning, whose handler starts a collective that the other ranks are not in."""
+
+    def __init__(self) -> None:
+        self._earlier: Handler | int | None = None
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._earlier = signal.getsignal(signal.SIGTERM)  # Lightning's comes later, and puts this one back at the end
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._take_over()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._take_over()
+
+    def _take_over(self) -> None:
+        set_handler(signal.SIGTERM, self._earlier if callable(self._earlier) else _exit)
+        self._earlier = None
+
+
+def stop_other_ranks(trainer: Trainer) -> None:
+    """Those that this process launched would wait for it in their next collective."""
+    if trainer.strategy.launcher is not None:
+        trainer.strategy.launcher.kill(signal.SIGTERM)
+
+
+def _exit(number: int, frame: FrameType | None) -> None:
+    """For a spawned rank, which has no handler from `finetune`."""
+    raise SystemExit(128 + number)

@@ -38,7 +38,16 @@ def _panels(folder: Path) -> dict[str, _Curves]:
     panels: dict[str, _Curves] = {}
     for step, row in sorted(read_metrics(folder).items()):
         for name, value in row.items():
-            if name not in _NOT_PLOTTED and not name.startswith("jit/"):
+            if name not in _NOT_PLOTTED and not name.startswith("jit/") and _is_number(value):
                 curves = panels.setdefault("loss" if name.endswith("loss") else name, {})
                 curves.setdefault(name, []).append((step, float(value)))
     return panels
+
+
+def _is_number(cell: str) -> bool:
+    """A user may have added notes in a spreadsheet."""
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""conversation -> the template's text -> the assistant's spans in it -> tokens."""

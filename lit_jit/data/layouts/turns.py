@@ -1,0 +1,149 @@
+"""Reads a chat's turns from cells, in OpenAI's, transformers' or ShareGPT's spelling."""
+
+import json
+
+from lit_jit.data.chat.conversation import REASONING_FIELDS, Conversation, Turn, function_of, with_function
+from lit_jit.data.errors import DataError
+from lit_jit.data.layouts.cells import Cells
+
+_OTHER_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+    "function": "tool",
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_THOUGHT_PARTS = ("thinking", "reasoning")
+# Arguments of `apply_chat_template` that would change what it returns.
+_RESERVED = ("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "tokenize")
+
+
+def read_conversation(cells: Cells, turns: list[Cells], labelled: bool) -> Conversation:
+    """`cells` is the row, which may hold a system prompt and tools beside its turns."""
+    roles = [turn.text("from" if turn.has("from") else "role").strip().lower() for turn in turns]
+    is_sharegpt = any(turn.has("from") for turn in turns)
+    renames = _OTHER_ROLES if is_sharegpt or "assistant" not in roles else {"function": "tool"}
+    conversation = Conversation([], [], _variables(cells, wraps_tools=is_sharegpt))
+    if roles[:1] != ["system"] and (system := _system_prompt(cells)):
+        conversation.turns.append(Turn(role="system", content=system))
+        conversation.weights.append(0.0)
+    for turn, given_role in zip(turns, roles, strict=True):
+        role = renames.get(given_role, given_role)
+        conversation.weights.append(_weight(turn) if role == "assistant" else 0.0)
+        conversation.turns.append(_turn(turn, role, is_call=given_role == "function_call" and role == "assistant"))
+    if labelled and not conversation.replies:
+        raise DataError(f"{cells.where}: no turn has the role 'assistant', so there is nothing to learn. Add one.")
+    if not labelled and not conversation.without_reply().turns:
+        raise DataError(f"{cells.where}: the conversation has no turn to answer. Add one.")
+    return conversation
+
+
+def _system_prompt(cells: Cells) -> str:
+    if not isinstance(cells.values.get("system"), str):
+        return ""
+    system = cells.text("system", optional=True)
+    cells.notices.has_corrections |= bool(system.strip())
+    return system if system.strip() else ""
+
+
+def _weight(turn: Cells) -> float:
+    return turn.weight("weight") if turn.has("weight") else 1.0
+
+
+def _turn(cells: Cells, role: str, is_call: bool) -> Turn:
+    column = "value" if "value" in cells.values and "content" not in cells.values else "content"
+    turn = Turn(role=role)
+    calls = _calls(cells, "tool_calls") + _calls(cells, "function_call")
+    has_reasoning = any(map(cells.has, REASONING_FIELDS))
+    if is_call:
+        calls += _calls(cells, column)
+    elif _has_parts(cells.values.get(column), role):
+        turn["content"], more_calls = _parts(cells.children(column))
+        calls += more_calls
+    elif role == "tool" and isinstance(cells.values.get(column), dict | list):
+        turn["content"] = json.dumps(cells.typed(column), ensure_ascii=False)
+    elif cells.has(column) or not (calls or has_reasoning):
+        turn["content"] = cells.text(column, optional=bool(calls))
+    elif not calls:
+        turn["content"] = ""
+    if calls:
+        turn["tool_calls"] = calls
+    cells.used.add("weight")
+    others = {name: cells.typed(key, parses=False) for key, name in cells.unused().items()}
+    return turn | others  # type: ignore[return-value]
+
+
+def _has_parts(content: object, role: str) -> bool:
+    if not isinstance(content, list | tuple):
+        return False
+    are_typed = all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in content)
+    return role != "tool" or (are_typed and bool(content))
+
+
+def _parts(parts: list[Cells]) -> tuple[list[dict[str, str]] | str, list[dict]]:
+    """The texts and thoughts, and the calls among them."""
+    content = []
+    calls = []
+    for part in parts:
+        kind = part.text("type")
+        column = next(filter(part.has, (kind, "text", "value")), "text")
+        if kind in _TEXT_PARTS:
+            content.append({"type": "text", "text": part.text(column, optional=part.has(column))})
+        elif kind in _THOUGHT_PARTS:
+            content.append({"type": "thinking", "thinking": part.text(column)})
+        elif kind == "tool_call":
+            calls += _calls(part, column)
+        else:
+            raise DataError(
+                f"{part.where} has the type {kind!r}, and only text can be trained on. "
+                "Remove that part, or write a call under the turn's 'tool_calls'."
+            )
+    return content or "", calls
+
+
+def _calls(cells: Cells, column: str) -> list[dict]:
+    calls = []
+    for call in _objects(cells, column):
+        function = function_of(call)
+        if not isinstance(function.get("name"), str):
+            raise DataError(f"{cells.where}: a tool call has no name. Give it a 'name' and 'arguments'.")
+        if "arguments" not in function:  # Arrow cannot store an empty object
+            call = with_function(call, arguments=function.get("parameters", {}))
+        calls.append(call if column == "tool_calls" else _wrapped(call))
+    return calls
+
+
+def _variables(cells: Cells, wraps_tools: bool) -> dict:
+    variables: dict = {}
+    for switches in _objects(cells, "chat_template_kwargs"):
+        variables |= switches
+    if reserved := [name for name in variables if name in _RESERVED]:
+        raise DataError(f"{cells.where}: chat_template_kwargs cannot set {reserved[0]!r}. Remove it.")
+    tools = [_wrapped(tool) if wraps_tools else tool for tool in _objects(cells, "tools")]
+    if tools := tools or [_wrapped(tool) for tool in _objects(cells, "functions")]:
+        variables["tools"] = tools
+    documents = cells.values.get("documents")
+    if isinstance(documents, list) and documents and isinstance(documents[0], dict):
+        variables["documents"] = cells.typed("documents")
+    return variables
+
+
+def _objects(cells: Cells, column: str) -> list[dict]:
+    """One object, a list of them, or nothing."""
+    if not cells.has(column) or cells.get(column) == "":
+        return []
+    value = cells.typed(column)
+    items = value if isinstance(value, list) else [value] if value else []
+    objects = [cells.parsed(item, column) if isinstance(item, str) else item for item in items]
+    if not all(isinstance(item, dict) for item in objects):
+        raise DataError(f"{cells.where}: {column!r} must be a list of objects, or that as JSON text.")
+    return objects  # type: ignore[return-value]
+
+
+def _wrapped(item: dict) -> dict:
+    return item if "function" in item else {"type": "function", "function": item}

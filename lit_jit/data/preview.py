@@ -1,0 +1,82 @@
+"""A source's first examples, as training would get them."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import NotRequired, TypedDict
+
+import numpy as np
+
+from lit_jit.data.errors import DataError
+from lit_jit.data.escaping import plain
+from lit_jit.data.example import Example
+from lit_jit.data.notices import Messages, Notices
+from lit_jit.data.prepared import PreparedData
+from lit_jit.data.preparing import Preparer, Request
+from lit_jit.data.sources.split import Split
+from lit_jit.data.tokenizing import Tokenizing
+from lit_jit.data.tokens import Tokens
+from lit_jit.data.vocabulary import Vocabulary
+
+
+class Segment(TypedDict):
+    text: str
+    loss: bool
+
+
+class Shown(TypedDict):
+    prompt: str
+    completion: str
+    segments: NotRequired[list[Segment]]
+
+
+def as_read(example: Example) -> Shown:
+    return Shown(prompt=plain(example.prompt), completion=plain(example.completion or ""))
+
+
+def as_tokenized(tokenizing: Tokenizing, split: Split, with_segments: bool) -> Iterator[Shown]:
+    """Whole, however long. The warnings come from `check`."""
+    notices = Notices()
+    vocabulary = tokenizing.vocabulary
+    encoder = dataclasses.replace(tokenizing.encoder(scoring=True, notices=notices), max_length=sys.maxsize)
+    for layout, example in tokenizing.reader.read(split, notices, tokenizing.escape(notices)):
+        shown = as_read(example)
+        tokens = next(layout.encode([example], encoder), None)  # None if it has nothing to learn
+        if tokens and (example.conversation or example.ids):
+            shown["prompt"] = vocabulary.decode(tokens.prompt)
+            shown["completion"] = plain("".join(tokens.example.answers[:1]))
+        if with_segments:
+            shown["segments"] = _segments(tokens, vocabulary) if tokens else []
+        yield shown
+
+
+def check(request: Request, announce: Callable[[PreparedData, Messages], None]) -> None:
+    """Prepares the data up to the reader's limit, for the warnings that this gives."""
+    try:
+        prepared, messages = Preparer().prepare(request, None)
+    except DataError as error:  # past the examples that were asked for
+        Messages([f"Training would stop: {error}"]).show()
+        return
+    assert messages
+    limit = request.tokenizing.reader.limit or 0
+    if sum(len(split.table) + split.table.stats.skipped for split in prepared.splits.values()) < limit:
+        announce(prepared, messages)
+        return
+    messages.remarks.append(f"The preview checked the first {limit:,} examples only.")
+    messages.show()
+
+
+def _segments(tokens: Tokens, vocabulary: Vocabulary) -> list[Segment]:
+    has_loss = np.zeros(len(tokens.ids), bool)
+    for start, end in tokens.spans:
+        has_loss[start:end] = True
+    segments = []
+    count = 0
+    shown = 0
+    for loss, run in groupby(has_loss.tolist()):
+        count += len(list(run))
+        so_far = vocabulary.decode(tokens.ids[:count])  # by itself, a piece could lose its leading space
+        segments.append(Segment(text=so_far[shown:], loss=loss))
+        shown = len(so_far)
+    return segments

@@ -1,0 +1,27 @@
+"""python -m recipes.generate"""
+
+from typing import Annotated
+
+import fiddle as fdl
+
+import lit_jit
+
+
+def generate(
+    *,
+    model: Annotated[str, "a run folder, a model or adapter folder, or a hub id"],
+    prompt: Annotated[str | None, "one question, whose answer is printed alone"] = None,
+    data: Annotated[str | None, "a source of questions, answered as JSON Lines of id and prediction"] = None,
+    out: Annotated[str | None, "a file for those lines, in place of standard output"] = None,
+    split: Annotated[str | None, "the name of the source's split to answer"] = None,
+    max_new_tokens: Annotated[int | None, "of an answer; none leaves room for the longest that was trained"] = None,
+    trust_remote_code: bool = False,
+) -> fdl.Config:
+    """Answer one prompt or a file with a trained model, greedily, in the format that it was trained in."""
+    from lit_jit.cli.generate import answer
+
+    return fdl.Config(answer, model, prompt, data, out, split, max_new_tokens, trust_remote_code)
+
+
+if __name__ == "__main__":
+    lit_jit.run_recipe(generate)
