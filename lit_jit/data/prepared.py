@@ -32,7 +32,7 @@ class PreparedData:
     max_example_length: int
     thresholds: tuple[int, ...]
     prompt_format: PromptFormat
-    has_corrections: bool  # 0.2.0 may have made other tokens or rows of the same data
+    has_corrections: bool  # 0.2.0 may have made other tokens of the same data
 
     def dataset(self, role: str, batch_size: int) -> RowDataset:
         split = self.splits[role]

@@ -53,7 +53,6 @@ class Preparer:
             return dataclasses.replace(earlier, vocabulary=tokenizing.vocabulary, max_example_length=length), None
         packed, row_length = rows.pack(tables, row_length)
         self._packed_for = packed_for
-        has_spread = any(split.schedule.has_spread_copies for split in packed.values())
         prepared = PreparedData(
             splits=packed,
             vocabulary=tokenizing.vocabulary,
@@ -62,7 +61,7 @@ class Preparer:
             max_example_length=tokenizing.max_example_length,
             thresholds=needs.thresholds,
             prompt_format=entry.prompt_format,
-            has_corrections=entry.has_corrections or selection.has_corrections or has_spread,
+            has_corrections=entry.has_corrections or selection.has_corrections,
         )
         messages = Messages(list(entry.messages.warnings), selection.lines() + entry.messages.remarks)
         if why_padded:

@@ -186,8 +186,8 @@ class SFTDataModule(OrderedDataModule):
         self._resumed = state_dict["settings"]
         self._prepare("fit", self.prepared_data.vocabulary if self.prepared_data else self._load_vocabulary())
         assert self.prepared_data is not None
-        may_differ = state_dict.get(formats.UNCORRECTED_KEY, False) and self.prepared_data.has_corrections
-        check_resumed(self._resumed, self.resolved_settings(), self.prepared_data, may_differ)
+        is_uncorrected = state_dict.get(formats.UNCORRECTED_KEY, False)
+        check_resumed(self._resumed, self.resolved_settings(), self.prepared_data, is_uncorrected)
 
     def resolved_settings(self) -> formats.Settings:
         """Everything that decides which examples each step gets. Empty where no training data is prepared."""

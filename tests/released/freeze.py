@@ -100,6 +100,26 @@ def _freeze_run(name, home, target):
         shutil.copy(path, target / f"{name}-end")
 
 
+def freeze_corrected(home, target):
+    """Runs on data that 0.2.0 read wrongly, stopped mid-epoch. The first is packed otherwise, the second read so."""
+    import lit_jit
+    from recipes.sft import sft
+
+    for name, rows in corrected_data().items():
+        (home / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        settings = ["lr=1e-3", "precision=32-true", "accelerator=cpu", "jit=off", f"max_steps={STOP_AFTER_STEP}"]
+        arguments = [f"model={home}/model", f"data={home}/{name}.jsonl", f"out={home}/{name}", *RUNS["lora"]]
+        lit_jit.run_recipe(sft, [*arguments, *settings, "lora_target_modules=q_proj", "val_fraction=0"])
+        shutil.copytree(home / name, target / name, ignore=shutil.ignore_patterns("model", "adapter", "*.png"))
+
+
+def corrected_data():
+    pairs = [{"prompt": f"question {n}", "completion": f"answer {n}"} for n in range(40)]
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "wrong", "weight": 0}]
+    chats = [{"messages": [*turns, turns[0], {"role": "assistant", "content": f"right {n}"}]} for n in range(40)]
+    return {"copies": pairs + pairs[:1] * 40, "weights": chats}
+
+
 def main():
     sys.path.insert(0, os.getcwd())
     target = Path(sys.argv[1])
@@ -110,6 +130,7 @@ def main():
         shutil.copytree(home, target)
         for name in RUNS:
             _freeze_run(name, home, target)
+        freeze_corrected(home, target)
         (target / "rows.json").write_text(json.dumps(rows(home), indent=1) + "\n")
         (target / "signatures.json").write_text(json.dumps(signatures(), indent=1) + "\n")
     finally:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from lit_jit import RunError, formats, run_recipe
 from lit_jit.train.checkpointing.files import read_checkpoint, saved_in
 from lit_jit.train.json_files import read_json
+from recipes.sft import sft
 from recipes.squad import squad
 from tests.helpers import assert_same_state
 from tests.released import freeze
@@ -46,6 +47,27 @@ def test_run_resumes_and_ends_where_its_release_ends(name, release):
     assert ours.keys() == theirs.keys() and ours["after"] == pytest.approx(theirs["after"], abs=1e-5)
     assert all(ours[key] == theirs[key] for key in ("steps", "examples", "before", "best_checkpoint"))
     assert (folder / "metrics.csv").read_text().count("\n") > len(logged)
+
+
+@pytest.mark.parametrize("name", freeze.corrected_data())
+def test_run_on_data_that_is_now_read_better_goes_on_with_one_notice(name, release, capsys):
+    def resume(steps, rows):
+        (release / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        run_recipe(sft, ["--out", str(release / name), "--resume", f"max_steps={steps}"])
+        return capsys.readouterr().err.count("started by lit_jit 0.2.0")
+
+    def newest():
+        return read_checkpoint(saved_in(release / name / "checkpoints")[-1])
+
+    rows = freeze.corrected_data()[name]
+    if name == "copies":  # its tokens are the same, so a change to them still shows
+        with pytest.raises(SystemExit, match="2"):
+            resume(6, rows[1:])
+    before = {key: value.clone() for key, value in newest()["state_dict"].items()}
+    assert resume(6, rows) == 1
+    assert {int(state["step"]) for state in newest()["optimizer_states"][0]["state"].values()} == {6}
+    assert 0 < max((newest()["state_dict"][key] - value).abs().max() for key, value in before.items()) < 1e-3
+    assert resume(7, rows) == 0
 
 
 @pytest.mark.parametrize("name", freeze.RUNS)

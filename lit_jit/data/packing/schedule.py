@@ -73,8 +73,7 @@ class Packer:
         members = [row for part in parts for row in part.members]
         lengths = [length for part in parts for length in part.lengths]
         classes = np.repeat(np.arange(len(parts)), [len(part.members) for part in parts])
-        has_spread = self.packing == "shared" and any(self._distinct(tree) < len(tree.order) for tree in self._trees)
-        return Schedule(Rows(members, lengths), classes, self.packing == "padded", has_spread)
+        return Schedule(Rows(members, lengths), classes, groups_by_length=self.packing == "padded")
 
 
 @dataclass
@@ -82,7 +81,6 @@ class Schedule:
     rows: Rows
     classes: np.ndarray  # of each row
     groups_by_length: bool
-    has_spread_copies: bool = False
 
     def steps(self, epoch: int, *, batch_size: int, rank: int, ranks: int, shuffle: bool, seed: int) -> list[Step]:
         """This rank's batches. Ranks that run out get empty ones, so that none waits and no example repeats."""
