@@ -106,7 +106,7 @@ def geometric_means(models: dict[str, dict[str, dict]]) -> dict[str, float]:
     return {name: statistics.geometric_mean(model[name]["speedup"] for model in models.values()) for name in names}
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--out", type=Path, default=Path("runs/bench-callback.json"))
     parser.add_argument("--precision", help="Lightning's name; by default fp32 on a CPU and mixed on a GPU")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     accelerator = choose_accelerator("auto")
     precision = arguments.precision or ("32-true" if accelerator == "cpu" else choose_precision(accelerator))
     names = list(dict.fromkeys(["eager", *arguments.contenders]))

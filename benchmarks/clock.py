@@ -15,7 +15,7 @@ _WARM_UP_STEPS = 2
 
 
 class Clock:
-    """A turn's figure is its seconds for one token slot. Steps that compile are left out."""
+    """A turn's figure is its seconds for one token slot. Steps that compile, or warm a GPU's shape up, are left out."""
 
     def __init__(self, baton: Baton, accelerator: str, profile: bool = False) -> None:
         self._baton = baton
@@ -25,6 +25,7 @@ class Clock:
         self._kinds: Counter[str] = Counter()
         self._steps = 0
         self._frames = 0
+        self._seen_slots: set[int] = set()
         self._since: float | None = None
         self._turn_seconds = 0.0
         self._turn_slots = 0
@@ -45,10 +46,12 @@ class Clock:
             self._profiler.stop()
         has_compiled = self._frames != counters["frames"]["total"]
         self._frames = counters["frames"]["total"]
+        is_new_shape = self._accelerator == "cuda" and slots not in self._seen_slots  # cuDNN builds a plan for each
+        self._seen_slots.add(slots)
         if self._steps == _WARM_UP_STEPS:
             goes_on = self._baton.pass_on({"first_two_steps_seconds": seconds})
         else:
-            goes_on = has_compiled or self._count(seconds, slots)
+            goes_on = has_compiled or is_new_shape or self._count(seconds, slots)
         self._profiler = torch.profiler.profile() if self._profile and goes_on else None
         if self._profiler:
             self._profiler.start()

@@ -7,9 +7,20 @@ from pathlib import Path
 
 from lit_jit import sample_path
 
+
+def _shape(width: int, inner: int, layers: int, heads: int, key_heads: int, vocabulary: int, tied: bool) -> dict:
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": key_heads, "tie_word_embeddings": tied}
+
+
 SIZES = {
-    "135m": {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9},
-    "tiny": {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 3},
+    "tiny": _shape(48, 64, 2, 3, 3, 4096, True),
+    "small": _shape(128, 256, 2, 4, 2, 4096, False),
+    "135m": _shape(576, 1536, 30, 9, 3, 49152, True),  # SmolLM2
+    "1.1b": _shape(2048, 5632, 22, 32, 4, 32000, False),  # TinyLlama
+    "1.2b": _shape(2048, 8192, 16, 32, 8, 128256, True),  # Llama 3.2
+    "8b": _shape(4096, 14336, 32, 32, 8, 128256, False),  # Llama 3
+    "70b": _shape(8192, 28672, 80, 64, 8, 128256, False),
 }
 
 
@@ -41,8 +52,43 @@ def write_squad(path: Path, questions: int) -> None:
         file.write("]}")
 
 
+def llama_config(size: str):
+    import transformers
+
+    return transformers.LlamaConfig(**SIZES[size])
+
+
 def write_model(folder: Path, size: str) -> None:
     """A random Llama, with a tokenizer that has a token for each word."""
+    import transformers
+
+    entries = _write_tokenizer(folder)
+    config = llama_config(size)
+    config.vocab_size = entries if size == "tiny" else config.vocab_size
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+def write_large_model(folder: Path, size: str) -> None:
+    """The same as bf16 safetensors, written one weight at a time. Its matrices are cut from one pool of numbers."""
+    import torch
+    import transformers
+
+    from lit_jit.lm.shards import Shards
+
+    _write_tokenizer(folder)
+    with torch.device("meta"):
+        empty = transformers.LlamaForCausalLM(llama_config(size)).bfloat16()
+    rng = random.Random(0)
+    pool = (0.02 * torch.randn(10_000_019, generator=torch.Generator().manual_seed(0))).bfloat16()
+    shards = Shards(empty, torch.bfloat16, folder)
+    for name, weight in empty.named_parameters():
+        count = weight.numel()
+        values = pool.roll(rng.randrange(len(pool))).repeat(count // len(pool) + 1)[:count].clone()
+        shards.add({name: values.view(weight.shape) if weight.dim() > 1 else torch.ones(weight.shape)})
+    shards.finish()
+
+
+def _write_tokenizer(folder: Path) -> int:
     import tokenizers
     import transformers
 
@@ -50,8 +96,4 @@ def write_model(folder: Path, size: str) -> None:
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>").save_pretrained(folder)
-    entries = len(vocabulary) if size == "tiny" else 49152
-    config = transformers.LlamaConfig(
-        vocab_size=entries, num_key_value_heads=3, tie_word_embeddings=True, **SIZES[size]
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return len(vocabulary)

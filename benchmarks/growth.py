@@ -3,8 +3,8 @@
 python -m benchmarks.growth
 """
 
-import ctypes
 import json
+import multiprocessing
 import random
 import re
 import statistics
@@ -39,14 +39,18 @@ def chat(exchanges: int, folder: Path) -> Callable[[], object]:
 def packing(examples: int, folder: Path) -> Callable[[], object]:
     from lit_jit.data.example import Example
     from lit_jit.data.prepared import RowSettings
-    from lit_jit.data.store import TokenTable, write_table
+    from lit_jit.data.store import TableStats, TokenTable, write_table
     from lit_jit.data.tokens import Tokens
 
     rng = random.Random(0)
     lengths = (rng.randint(10, 60) for _ in range(examples))
     sequences = ([1, 2, 3, *rng.choices(range(50_000), k=length)] for length in lengths)
-    stats = write_table(folder / "t.arrow", (Tokens(ids, [(5, len(ids))], Example("", "", "")) for ids in sequences))
-    tables = {"train": TokenTable(folder / "t.arrow", stats)}
+    tokens = (Tokens(ids, [(5, len(ids))], Example("", "", "")) for ids in sequences)
+    # In another process, or a small case would fit into the memory that writing has freed.
+    writer = multiprocessing.get_context("fork").Process(target=write_table, args=(folder / "t.arrow", tokens))
+    writer.start()
+    writer.join()
+    tables = {"train": TokenTable(folder / "t.arrow", TableStats())}
     return lambda: RowSettings("shared", (), None, 0).pack(tables, None)
 
 
@@ -89,7 +93,6 @@ def _megabytes(name: str) -> float:
 def one(name: str, size: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         work = next(case for case in CASES if case.__name__ == name)(size, Path(folder))
-        ctypes.CDLL(None).malloc_trim(0)  # or a small case would fit into what its preparation has freed
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         memory = _megabytes("VmRSS")
         start = time.process_time()

@@ -221,3 +221,38 @@ def _do_nothing(stage: str) -> None:
 def _tear_down(owner: LightningModule | LightningDataModule, done: set[str]) -> None:
     if "setup" in done or not is_overridden("setup", owner):  # a spawned rank's setup is gone with its process
         owner.teardown(stage="fit")
+
+
+@contextmanager
+def without_sigterm_polling(trainer: Trainer) -> Iterator[None]:
+    """On several ranks Lightning broadcasts a flag and reads it before each batch, which waits for the device.
+
+    `finetune` handles the signal itself.
+    """
+    with replaced(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", _no_broadcast):
+        yield
+
+
+def _no_broadcast() -> None:
+    pass
+
+
+@contextmanager
+def gathering_trained_weights_only(trainer: Trainer) -> Iterator[None]:
+    """For a checkpoint, ModelParallelStrategy would gather the frozen base too, before the module can drop it."""
+    strategy = trainer.strategy
+    with ExitStack() as stack:
+        if isinstance(strategy, ModelParallelStrategy):
+            stack.enter_context(replaced(strategy, "lightning_module_state_dict", partial(_trained_state, strategy)))
+        yield
+
+
+def _trained_state(strategy: ModelParallelStrategy) -> dict[str, Tensor]:
+    from torch.distributed.tensor import DTensor
+
+    assert strategy.model is not None
+    state = {}
+    for name, value in strategy.model.state_dict(keep_vars=True).items():
+        if value.requires_grad or not isinstance(value, torch.nn.Parameter):
+            state[name] = (value.full_tensor() if isinstance(value, DTensor) else value).detach().cpu()
+    return state

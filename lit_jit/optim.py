@@ -10,7 +10,10 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
+from lit_jit.errors import LitJitError
+from lit_jit.extras import import_extra
 from lit_jit.formats import Settings
+from lit_jit.protocols import HasWeightTypes
 
 __all__ = [
     "pytorch_adam_with_cosine_annealing",
@@ -77,9 +80,11 @@ class _Optimizer:
                 raise ValueError(f"{name} is {getattr(self, name)}. Give a number from 0 up.")
         if (self.min_lr or 0) > self.lr:
             raise ValueError(f"min_lr={self.min_lr} is above the peak rate {self.lr}. Lower it.")
+        if self.optimizer == "adam8bit":  # now, since a checkpoint's 8-bit state loads only once torchao is imported
+            import_extra("torchao.optim", "optimizer=adam8bit", LitJitError)
 
     def __call__(self, module: LightningModule) -> OptimizerLRScheduler:
-        optimizer = self._make(_trainable(module))
+        optimizer = self._make(_trainable(module), isinstance(module, HasWeightTypes) and module.trains_in_bf16())
         if self.schedule == "flat":
             return optimizer
         total = module.trainer.estimated_stepping_batches
@@ -96,15 +101,25 @@ class _Optimizer:
 
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": _Schedule(optimizer, factor), "interval": "step"}}
 
-    def _make(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+    def _make(self, parameters: list[torch.nn.Parameter], in_bf16: bool) -> torch.optim.Optimizer:
         if self.optimizer == "sgd":
             return torch.optim.SGD(parameters, self.lr, weight_decay=self.weight_decay)
         groups = [
             {"params": [p for p in parameters if p.dim() > 1], "weight_decay": self.weight_decay},
             {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]
+        groups = [group for group in groups if group["params"]]
+        if self.optimizer == "adam8bit" and any(hasattr(weight, "device_mesh") for weight in parameters):
+            raise LitJitError(
+                "optimizer=adam8bit cannot be used with FSDP, which cannot gather its state for a checkpoint. "
+                "Use adam, whose state FSDP shards, or strategy=ddp."
+            )
+        if self.optimizer == "adam8bit" or in_bf16:
+            torchao = import_extra("torchao.optim", "dtype='bf16'", LitJitError)
+            kind = torchao.AdamW8bit if self.optimizer == "adam8bit" else torchao._AdamW  # noqa: SLF001  (it is exported)
+            return kind(groups, self.lr, bf16_stochastic_round=in_bf16)
         fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
-        optimizer = torch.optim.AdamW([group for group in groups if group["params"]], self.lr, fused=fused)
+        optimizer = torch.optim.AdamW(groups, self.lr, fused=fused)
         # Left to unscale inside its own kernel, it cannot be clipped, and Lightning refuses to try.
         optimizer._step_supports_amp_scaling = False  # noqa: SLF001
         return optimizer
@@ -120,7 +135,7 @@ class _Schedule(torch.optim.lr_scheduler.LambdaLR):
         if self.last_epoch > 0:
             for index, (group, last) in enumerate(zip(self.optimizer.param_groups, self.get_last_lr(), strict=True)):
                 if last and group["lr"] != last:
-                    self.base_lrs[index] *= group["lr"] / last
+                    self.base_lrs[index] = self.base_lrs[index] * group["lr"] / last
         return super().get_lr()
 
 
@@ -137,6 +152,10 @@ def configure(optim: OptimSpec, module: LightningModule) -> OptimizerLRScheduler
     raise ValueError(
         f"optim is a {type(optim).__name__}. Give a config from lit_jit.optim, or a partial of an optimizer."
     )
+
+
+def rounds_at_random(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "bf16_stochastic_round", False))
 
 
 def settings_of(optim: OptimSpec | None) -> Settings:

@@ -1,4 +1,4 @@
-"""What the callback and a model may ask of each other. Neither folder imports the other."""
+"""What the callback, the optimizers and a model may ask of each other without importing each other."""
 
 from typing import Protocol, runtime_checkable
 
@@ -24,3 +24,10 @@ class HasKernels(Protocol):
 
     def rehearse_attention(self, batch: object) -> list[Tensor]:
         """The output and gradients of the kernel in use, with this batch's mask and seeded inputs."""
+
+
+@runtime_checkable
+class HasWeightTypes(Protocol):
+    """A LightningModule that may want its bf16 weights updated with stochastic rounding."""
+
+    def trains_in_bf16(self) -> bool: ...

@@ -1,6 +1,6 @@
 """python -m recipes.generate"""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import fiddle as fdl
 
@@ -15,12 +15,15 @@ def generate(
     out: Annotated[str | None, "a file for those lines, in place of standard output"] = None,
     split: Annotated[str | None, "the name of the source's split to answer"] = None,
     max_new_tokens: Annotated[int | None, "of an answer; none leaves room for the longest that was trained"] = None,
+    quantize: Annotated[Literal["nf4"] | None, "load the linear layers in 4 bits"] = None,
+    dtype: Annotated[Literal["fp32", "bf16"] | None, "of the weights; none is fp32"] = None,
     trust_remote_code: bool = False,
 ) -> fdl.Config:
     """Answer one prompt or a file with a trained model, greedily, in the format that it was trained in."""
     from lit_jit.cli.generate import answer
 
-    return fdl.Config(answer, model, prompt, data, out, split, max_new_tokens, trust_remote_code)
+    weights = {"quantize": quantize, "dtype": dtype}
+    return fdl.Config(answer, model, prompt, data, out, split, max_new_tokens, trust_remote_code, weights)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def test_commands(page, saved, tmp_path):
     turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
     for line in "".join(blocks(page, "bash")).splitlines():
-        words = shlex.split(re.sub(r"HuggingFaceTB/[\w-]+", str(saved / "model"), line), comments=True)
+        words = shlex.split(re.sub(r"(HuggingFaceTB|meta-llama)/[\w-]+", str(saved / "model"), line), comments=True)
         if words[0] == "make":  # expanded only: run, they would install packages or start this test again
             command = ["make", "-n", "--no-print-directory", *words[1:]]
             env = {"PATH": os.environ["PATH"]}  # without the ARGS of the make that started this test

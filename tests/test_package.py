@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "train": {"lm", "data", "jit", "optim"},
     "cli": {"train", "lm", "data", "optim"},
 }
-SHARED = {"atomic", "errors", "formats", "lightning_internals", "protocols", "stopping", "swap"}
+SHARED = {"atomic", "errors", "extras", "formats", "lightning_internals", "matmuls", "protocols", "stopping", "swap"}
 MAY_IMPORT |= dict.fromkeys(sorted(SHARED), set())
 
 

@@ -66,7 +66,7 @@ def test_generate_answers_in_the_trained_format(columns, arguments, prompt, tune
     assert lines(Path("answers.jsonl").read_text()) == expected
     with pytest.raises(SystemExit, match="2"):
         run_recipe(generate, [*bare, "--out", "rows.jsonl"])
-    assert "holds something other" in capsys.readouterr().err
+    assert "is not replaced" in capsys.readouterr().err
 
 
 def test_with_nothing_to_train_the_whole_file_is_scored_with_room_for_its_answers(tuned):

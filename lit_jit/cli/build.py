@@ -11,6 +11,7 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
+import lit_jit
 from lit_jit.cli.keys import Values
 from lit_jit.cli.output import json_line, print_text
 from lit_jit.data.errors import DataError
@@ -21,7 +22,8 @@ Built = TypeVar("Built")
 
 # Advice that does not apply: batches are laid out ahead of time, and the folder is the user's choice.
 _NOISE = (
-    r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty|have no `validation_step`)"
+    r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty|have no `validation_step`"
+    r"|Total length of `list`)"
 )
 
 
@@ -30,7 +32,7 @@ def is_leader() -> bool:
 
 
 def _no_advertisement(record: logging.LogRecord) -> bool:
-    return "Tip:" not in record.getMessage()
+    return "Tip:" not in record.getMessage() and "No Buildables found" not in record.getMessage()
 
 
 def _show_warning(
@@ -50,6 +52,7 @@ def tidy_output() -> None:
     warnings.filterwarnings("ignore", _NOISE)
     warnings.showwarning = _show_warning
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_no_advertisement)
+    logging.getLogger().addFilter(_no_advertisement)  # fiddle's
 
 
 def preview(config: fdl.Buildable, count: int, values: Values) -> None:
@@ -84,14 +87,27 @@ def run(config: fdl.Buildable, saved: dict) -> object:
     token = recipe_config.set(saved)
     try:
         if fdl.get_callable(config) is finetune:  # refuse a taken folder before loading any weights
-            with claimed_folder(config.log, config.resume, is_leader()):
+            launched = hardware.launched_as(saved["settings"].get("devices"), saved["settings"].get("num_nodes"))
+            with claimed_folder(config.log, config.resume, is_leader=launched == (1, 1)):  # ranks are not known yet
                 pass
         # The outermost call is made directly: fiddle would add its own lines to any message.
-        return fdl.get_callable(config)(**_build(dict(fdl.ordered_arguments(config))))
+        arguments = dict(fdl.ordered_arguments(config))
+        if fdl.get_callable(config) is finetune and saved["settings"].get("strategy") == "fsdp":
+            arguments["model"] = _mapped_until_sharded(arguments["model"])
+        return fdl.get_callable(config)(**_build(arguments))
     except MisconfigurationException as error:
         raise RunError(str(error)) from None
     finally:
         recipe_config.reset(token)
+
+
+def _mapped_until_sharded(model: object) -> object:
+    """As `trainer.init_module(empty_init=True)` would have it. A model that the user builds is left alone."""
+    if not isinstance(model, fdl.Config) or fdl.get_callable(model) is not lit_jit.CausalLM:
+        return model
+    arguments = _build(dict(fdl.ordered_arguments(model)))
+    with torch.device("meta"):
+        return lit_jit.CausalLM(**arguments)
 
 
 def _build(config: Built) -> Built:

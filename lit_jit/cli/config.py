@@ -45,6 +45,7 @@ def finetune_config(model: str, datamodule: fdl.Config, **settings: object) -> f
         resume=groups.run.resume,
         optim=groups.optimizer.optim(has_adapters=module.peft is not None),
         find_batch_size=groups.data.find_batch_size,
+        export_dtype=groups.output.export_dtype,
     )
 
 

@@ -1,13 +1,9 @@
 """What `recipes.generate` does."""
 
-import logging
 import os
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
-
-from lightning.pytorch import Trainer
 
 from lit_jit import formats
 from lit_jit.atomic import write_text
@@ -28,6 +24,8 @@ from lit_jit.train import hardware, ownership
 from lit_jit.train.errors import RunError
 from lit_jit.train.json_files import read_json
 
+_QUESTIONS_AT_ONCE = 256
+
 
 def answer(
     model: str,
@@ -37,23 +35,24 @@ def answer(
     split: str | None,
     max_new_tokens: int | None,
     trust_remote_code: bool,
+    weights: dict,
 ) -> None:
+    """`weights` are `CausalLM`'s `quantize` and `dtype`."""
     if (prompt is None) == (data is None):
         raise RunError("Give either --prompt TEXT or --data SOURCE.")
     if data is None and (out or split):
         raise RunError("--out and split go with --data. The answer to --prompt is printed.")
     target = Path(out).expanduser() if out else None
-    if target and os.path.lexists(target) and not ownership.is_predictions(target, {"id", "prediction"}):
-        raise RunError(f"{target} exists, and holds something other than these answers. Give another --out.")
+    if target and os.path.lexists(target) and not (target.is_file() and target.stat().st_size == 0):
+        raise RunError(f"{target} exists already, and is not replaced. Remove it, or give another --out.")
     name = _model_in(model)
     trained = _format_of(name, trust_remote_code)
     source: Source = [{"prompt": prompt}] if data is None else data
     datamodule = _datamodule(source, split, trained)
     if max_new_tokens is None and trained.longest_answer > scoring_of(trained.layout).max_new_tokens:
         max_new_tokens = trained.longest_answer
-    module = CausalLM(name, max_new_tokens=max_new_tokens, trust_remote_code=trust_remote_code)
-    with _quietly():
-        trainer = Trainer(accelerator=hardware.choose_accelerator("auto"), devices=1, barebones=True)
+    module = CausalLM(name, max_new_tokens=max_new_tokens, trust_remote_code=trust_remote_code, **weights)
+    trainer = hardware.bare_trainer(accelerator=hardware.choose_accelerator("auto"), devices=1)
     rows = [row for batch in trainer.predict(module, datamodule) or [] for row in batch]
     if data is None:
         print_text(rows[0]["prediction"])
@@ -107,6 +106,7 @@ def _datamodule(source: Source, split: str | None, trained: PromptFormat) -> SFT
         special_tokens=trained.special_tokens,
         chat_template=trained.is_chat,
         split=split,
+        micro_batch_size=_QUESTIONS_AT_ONCE,
     )
 
 
@@ -119,15 +119,3 @@ def _has_only_prompts(source: Source, split: str | None, trained: PromptFormat) 
     rows = Sources(source, split=split).select("predict", options).splits["predict"].rows(options)
     first = {column_key(name): value for name, value in next(rows, ({}, ""))[0].items()}
     return isinstance(first.get("prompt"), str) and not set(trained.columns) <= first.keys()
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Lightning lists the hardware and what `barebones` turns off."""
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

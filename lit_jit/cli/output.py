@@ -38,9 +38,10 @@ def _how_to_try(folder: Path, values: dict) -> list[str]:
     if len(prompt_format.read(folder / "model").columns) > 1:
         question = ["--data", str(values.get("val_data") or values.get("data") or "FILE")]
     trust = ["trust_remote_code=true"] if values.get("trust_remote_code") else []
+    weights = ["dtype=bf16"] if values.get("quantize") or values.get("dtype") == "bf16" else []
     main = getattr(sys.modules["__main__"].__spec__, "name", "")
     package = "recipes" if main.startswith("recipes.") else "lit_jit.recipes"
-    command = ["python", "-m", f"{package}.generate", "--model", str(folder), *question, *trust]
+    command = ["python", "-m", f"{package}.generate", "--model", str(folder), *question, *weights, *trust]
     return [f"Try it: {shlex.join(command)}"]
 
 

@@ -46,5 +46,6 @@ class Batch(TypedDict):
     shortest: int  # of the examples
     longest: int
     records: list[Record]  # empty in training
+    prompt_slots: list[int | None]  # for each record, of its prompt's last token; None if the row has another prompt
     seed: int  # for dropout, from the batch's place in the run
     scale: float  # the weight of a typical batch

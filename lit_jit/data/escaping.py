@@ -31,7 +31,8 @@ class Spellings:
                 "If the data is formatted already, set special_tokens=True",
                 where,
             )
-        return escaped + GUARD if self._ends_inside_one(escaped) else escaped
+        trimmed = escaped.rstrip()  # as many templates have it
+        return trimmed + GUARD + escaped[len(trimmed) :] if self._ends_inside_one(trimmed) else escaped
 
     def hides_one(self, text: str) -> bool:
         return GUARD in text and len(self.pattern.findall(plain(text))) > len(self.pattern.findall(text))

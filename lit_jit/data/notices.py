@@ -25,6 +25,7 @@ class Notices:
     unused: Unused = field(default_factory=Unused)
     # Whether 0.2.0 read any of this data wrongly. Its runs may then resume although their checksum differs.
     has_corrections: bool = False
+    has_skipped_lines: bool = False  # above a header
     _warnings: dict[str, tuple[int, str]] = field(default_factory=dict)  # text: (count, first place)
     _remarks: dict[str, None] = field(default_factory=dict)
 

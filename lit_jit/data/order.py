@@ -1,5 +1,7 @@
 """One global order of batches, sliced by rank and resumable mid-epoch. Both datamodules stand on it."""
 
+import multiprocessing
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -47,6 +49,12 @@ class OrderedDataModule(LightningDataModule):
     def _trainer_device_type(self) -> str:
         return self.trainer.strategy.root_device.type if self.trainer else "cpu"
 
+    @property
+    def _prefetches(self) -> bool:
+        """On a CPU a worker would only take a core from the step. A forked one needs nothing of the user's script."""
+        can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+        return self._trainer_device_type != "cpu" and can_fork
+
     @override
     def setup(self, stage: str | None = None) -> None:
         if stage == "fit" and self.trainer is not None:
@@ -74,6 +82,7 @@ class OrderedDataModule(LightningDataModule):
         pin_memory: bool = True,
         num_workers: int = 0,
         persistent_workers: bool = False,
+        context: str | None = None,
     ) -> DataLoader:
         if getattr(self.trainer, "overfit_batches", 0):  # Lightning then insists on its own sampler
             fetch = partial(_fetch, dataset, collate)
@@ -87,6 +96,7 @@ class OrderedDataModule(LightningDataModule):
             pin_memory=pin_memory and self._trainer_device_type == "cuda",
             num_workers=num_workers,
             persistent_workers=persistent_workers and num_workers > 0,
+            multiprocessing_context=context,
         )
 
 
@@ -127,6 +137,10 @@ class _ResumableLoader(DataLoader):
     The position is the datamodule's to keep, because Lightning loses a loader's own state once a scheduler has asked
     for the number of steps.
     """
+
+    def __iter__(self) -> Iterator:  # type: ignore[override]
+        # A generator, because workers would ask the sampler at once, before the position is restored.
+        yield from super().__iter__()
 
     def state_dict(self) -> dict:
         return {}

@@ -77,6 +77,8 @@ def _segments(tokens: Tokens, vocabulary: Vocabulary) -> list[Segment]:
     for loss, run in groupby(has_loss.tolist()):
         count += len(list(run))
         so_far = vocabulary.decode(tokens.ids[:count])  # by itself, a piece could lose its leading space
+        if count < len(tokens.ids):  # a character whose bytes lie on both sides goes with the later
+            so_far = so_far.rstrip("\ufffd")
         segments.append(Segment(text=so_far[shown:], loss=loss))
         shown = len(so_far)
     return segments

@@ -284,7 +284,12 @@ class SFTDataModule(OrderedDataModule):
             self.setup(role)
         assert self.prepared_data is not None
         dataset = self.prepared_data.dataset(role, self._rows_per_batch(self.prepared_data))
-        return self._loader(dataset, self._steps_of_epoch(self.prepared_data, role), _as_is, training=role == "train")
+        steps = self._steps_of_epoch(self.prepared_data, role)
+        if role == "train" and self._prefetches:
+            return self._loader(
+                dataset, steps, _as_is, training=True, num_workers=1, persistent_workers=True, context="fork"
+            )
+        return self._loader(dataset, steps, _as_is, training=role == "train")
 
 
 class SquadDataModule(SFTDataModule):

@@ -98,6 +98,8 @@ class Tokenizing:
         split = self.splits["train"]
         examples = (example for _, example in self.reader.read(split, Notices()))
         held_out = HeldOut(examples, self.val_fraction, self.seed)
+        if held_out.total == self.reader.limit:  # a preview, which has not seen the rest
+            return held_out
         if not held_out:
             notices.add(f"{split.name} has one passage or prompt only, so nothing was held out. Give val_source.")
         else:

@@ -14,7 +14,8 @@ from lit_jit.data.escaping import Spellings, plain
 from lit_jit.errors import reason_of
 
 _OPTIONS = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-_ANCHOR = "\n"  # SentencePiece joins it to nothing
+# SentencePiece joins these to nothing. The second, a private-use character, is for those that drop line breaks.
+_ANCHORS = ("\n", "\ue000")
 
 
 class PlainTokenizer(Protocol):
@@ -78,11 +79,18 @@ class Vocabulary:
     def has_offsets(self) -> bool:
         return not self._is_plain and self.tokenizer.is_fast
 
-    @cached_property
+    @property
     def starts_with_space(self) -> bool:
         """Whether the tokenizer puts a space before each text, as SentencePiece does."""
-        anchor, alone, anchored = self._tokenize([_ANCHOR, "a", _ANCHOR + "a"])
-        return anchored[: len(anchor)] == anchor and anchored[len(anchor) :] != alone
+        return bool(self._anchor)
+
+    @cached_property
+    def _anchor(self) -> str:
+        for text in _ANCHORS[: 1 if self._is_plain else None]:
+            anchor, alone, anchored = self._tokenize([text, "a", text + "a"])
+            if anchored[: len(anchor)] == anchor and anchored[len(anchor) :] not in ([], alone):
+                return text
+        return ""
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
@@ -164,7 +172,7 @@ class Vocabulary:
 
     def _tokenize_anchored(self, texts: list[str], split_special_tokens: bool) -> list[list[int]]:
         """The space goes to an anchor before each text, which is then cut off."""
-        anchored = [_ANCHOR + text for text in ["", *texts]]
+        anchored = [self._anchor + text for text in ["", *texts]]
         anchor, *encoded = self._tokenize(anchored, split_special_tokens=split_special_tokens)
         for index, ids in enumerate(encoded):
             if ids[: len(anchor)] == anchor:

@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from lit_jit.formats import WIDENING_KEY
 from lit_jit.jit.backends import check_backend
-from lit_jit.jit.backends.inductor import check_accumulation
+from lit_jit.jit.backends.inductor import check_accumulation, check_sharding
 from lit_jit.jit.compilation import Compilation
 from lit_jit.jit.config import JitConfig, backend_name, unused_options
 from lit_jit.jit.errors import JitConfigError
@@ -85,6 +85,7 @@ class JitTransform(namespaces.Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for config in self._configs:
             check_accumulation(config, trainer.accumulate_grad_batches, pl_module.device)
+            check_sharding(config, pl_module, pl_module.device)
         with suppress(JitConfigError):  # another callback may yet add the modules; the next hook insists
             self._on_stage_start(trainer, pl_module)
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from lit_jit.jit import dynamo
 from lit_jit.jit.random_state import RandomState
+from lit_jit.matmuls import rounds_fp32
 
 Runner = Callable[[nn.Module, tuple, dict[str, object]], object]
 Result = dict[str, Tensor]
@@ -52,7 +53,7 @@ class Trial:
             self.draws_alike = after.is_current()
         exact = expected
         tolerance = _TOLERANCE_FULL
-        if self.half or (self.device.type == "cuda" and torch.backends.cudnn.allow_tf32):
+        if self.half or rounds_fp32(self.device, convolutions=True):
             # Rounding differs between the two, so each is measured against full precision.
             with self.forked_rng(), torch.autocast(self.device.type, enabled=False):
                 exact = self._run(self.eager, _widened)[0]

@@ -1,5 +1,7 @@
 """Keeps the frozen base out of the checkpoints of a model with adapters."""
 
+import re
+
 from torch import nn
 
 from lit_jit.lm.errors import ModelError
@@ -9,7 +11,12 @@ TOKEN_ROWS = "trainable_tokens_delta"  # in the names of PEFT's weights for `tra
 
 def without_frozen(state: dict, module: nn.Module) -> dict:
     frozen = {name for name, weight in module.named_parameters(remove_duplicate=False) if not weight.requires_grad}
-    return {name: value for name, value in state.items() if name not in frozen}
+    return {name: value for name, value in state.items() if _of_weight(name) not in frozen}
+
+
+def _of_weight(name: str) -> str:
+    """A quantized weight stores its scales under further names, such as `weight.absmax`."""
+    return re.sub(r"\.(weight\.(absmax|quant_|nested_).*|SCB|weight_format)$", ".weight", name)
 
 
 def freeze_unsaved_tokens(state: dict, module: nn.Module) -> None:

@@ -11,7 +11,10 @@ from lit_jit.data.vocabulary import Tokenizer, load_tokenizer
 
 
 def embedding_rows(model: PreTrainedModel) -> int:
-    return model.get_input_embeddings().weight.shape[0]
+    embedding = model.get_input_embeddings()
+    while hasattr(embedding, "original_module") or hasattr(embedding, "base_layer"):  # PEFT's would build a copy
+        embedding = getattr(embedding, "original_module", None) or embedding.base_layer
+    return embedding.weight.shape[0]
 
 
 def name_of(module: object, model: PreTrainedModel) -> str:
@@ -22,14 +25,18 @@ def added_tokens(model: PreTrainedModel, tokenizer: Tokenizer | None) -> list[in
     """Those that the model, as it is stored under its name, does not know."""
     rows = embedding_rows(model)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
-        return list(range(_stored_rows(model) or rows, rows))
+        return list(range(stored_rows(model) or rows, rows))
     candidates = [token for token in sorted(tokenizer.added_tokens_decoder) if tokenizer.vocab_size <= token < rows]
     if not candidates or not model.name_or_path:
         return candidates
-    known = _stored_rows(model) or rows
+    known = stored_rows(model) or rows
     with suppress(DataError):  # many models have spare rows, which a new token takes with no resizing
         known = min(known, len(load_tokenizer(model.name_or_path)))
     return [token for token in candidates if token >= known]
+
+
+def is_resized(model: PreTrainedModel) -> bool:
+    return stored_rows(model) not in (None, embedding_rows(model))
 
 
 def resize_for_adapter(model: PreTrainedModel, folder: Path) -> None:
@@ -45,7 +52,7 @@ def resize_for_adapter(model: PreTrainedModel, folder: Path) -> None:
         model.resize_token_embeddings(rows[0], mean_resizing=False)
 
 
-def _stored_rows(model: PreTrainedModel) -> int | None:
+def stored_rows(model: PreTrainedModel) -> int | None:
     if not model.name_or_path:
         return None
     try:

@@ -23,9 +23,9 @@ class Sums:
     values: dict[str, Tensor] = field(default_factory=dict)
     weight: float = 0.0
 
-    def add(self, loss: Loss, dtype: torch.dtype | None = None) -> None:
+    def add(self, loss: Loss) -> None:
         for name, value in ({"loss": loss.total} | loss.metrics).items():
-            self.values[name] = self.values.get(name, 0.0) + value.detach().to(dtype or value.dtype)
+            self.values[name] = self.values.get(name, 0.0) + value.detach()
         self.weight += loss.weight
 
 
@@ -54,7 +54,9 @@ class StepAverage:
         """Corrects the gradients in place, and returns the means."""
         values = self._sums.values
         own = torch.stack([*values.values(), torch.full_like(values["loss"], self._sums.weight)])
-        *totals, weight = trainer.strategy.reduce(own, reduce_op="sum")
+        if trainer.world_size > 1:  # `strategy.reduce` adds a barrier, which makes the host wait for the device
+            torch.distributed.all_reduce(own)
+        *totals, weight = own
         weight = weight.clamp(min=_TINY)
         batches = _batches_per_step(trainer)
         if batches > 1:

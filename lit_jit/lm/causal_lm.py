@@ -1,12 +1,11 @@
 """The LightningModule for fine-tuning a transformers language model."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from transformers.utils import ModelOutput
@@ -14,29 +13,33 @@ from typing_extensions import override
 
 from lit_jit import formats
 from lit_jit.data.batch import Batch
-from lit_jit.data.errors import DataError
-from lit_jit.data.layouts import scoring_of
 from lit_jit.data.layouts.base import Metric
 from lit_jit.data.needs import ModelNeeds
 from lit_jit.data.sft_datamodule import prepared_data_of
-from lit_jit.data.vocabulary import TokenizerOrName, Vocabulary
+from lit_jit.data.vocabulary import TokenizerOrName
 from lit_jit.lightning_internals import attached_trainer, settle_resumed_loop
 from lit_jit.lm import adapter_state, sharding
 from lit_jit.lm.added_tokens import embedding_rows
-from lit_jit.lm.attention.choice import alternatives_to, check_kernel_name, choose_kernel
+from lit_jit.lm.answering import generating
+from lit_jit.lm.attention.choice import alternatives_to, check_kernel_name
 from lit_jit.lm.attention.function import rehearse, tree_attention_on
+from lit_jit.lm.attention.kernels import Kernels, backends_for, tree_for
 from lit_jit.lm.attention.tree import Tree
 from lit_jit.lm.averaging import StepAverage, total_norm
 from lit_jit.lm.errors import ModelError
-from lit_jit.lm.evaluation import Answerer, Evaluation, Tally
-from lit_jit.lm.export import stop_tokens
+from lit_jit.lm.evaluation import Evaluation
 from lit_jit.lm.forward import batch_loss
+from lit_jit.lm.head import Head
+from lit_jit.lm.internals import enable_checkpointing
 from lit_jit.lm.limits import max_length, rotary_thresholds
-from lit_jit.lm.load import ModelOrName, load_model, set_precision, tokenizer_for
+from lit_jit.lm.load import ModelOrName, is_name, load_model, tokenizer_for
 from lit_jit.lm.lora import LoRA, add_adapters, has_adapters, warn_if_ignored
 from lit_jit.lm.objectives import CrossEntropy, Loss, Objective
 from lit_jit.lm.packing_check import PackingCheck, check_origin
-from lit_jit.optim import OptimSpec, configure, pytorch_adam_with_flat_lr
+from lit_jit.lm.precision import WeightTypes, check_updates, seen_as_fp32
+from lit_jit.lm.quantize import check_has_adapters, is_quantized, traceable_dora
+from lit_jit.lm.scoring import Scorer, ScoringSettings
+from lit_jit.optim import OptimSpec, configure, pytorch_adam_with_flat_lr, rounds_at_random
 
 
 class CausalLM(LightningModule):
@@ -51,8 +54,10 @@ class CausalLM(LightningModule):
         max_new_tokens: `None` is 32 for SQuAD and 256 otherwise.
         generate_in_fit: Whether validation during `fit` generates and scores, or only measures the loss.
         activation_checkpointing: Trade a second forward pass for memory.
-        attention: `"auto"` is `"tiled"` on a CPU and `"sdpa"` elsewhere; `"flex"` needs a GPU.
+        attention: `"auto"` is `"tiled"` on a CPU. On a GPU it is `"sdpa"`, or `"flex"` for rows of over 2,048 tokens.
         trust_remote_code: Run code that comes with the model.
+        quantize: `"nf4"` keeps the frozen linear layers in 4 bits, for QLoRA.
+        dtype: `"bf16"` keeps the weights in bf16, and updates them with stochastic rounding. Adapters stay fp32.
     """
 
     def __init__(
@@ -68,39 +73,47 @@ class CausalLM(LightningModule):
         activation_checkpointing: bool = False,
         attention: str = "auto",
         trust_remote_code: bool = False,
+        quantize: str | None = None,
+        dtype: str | None = None,
     ) -> None:
         super().__init__()
         check_kernel_name(attention)
-        if max_new_tokens is not None and max_new_tokens < 1:
-            raise ModelError(f"max_new_tokens is {max_new_tokens}. Give a number from 1 up.")
-        self.model = load_model(model, trust_remote_code)
-        self.tokenizer = tokenizer_for(model, tokenizer, trust_remote_code)
+        self._scoring_settings = ScoringSettings.of(metrics, max_new_tokens)
+        # Under `trainer.init_module(empty_init=True)`, the weights stay in their files until they are sharded.
+        is_pending = is_name(model) and torch.get_default_device().type == "meta"
+        self.weight_types = dataclasses.replace(WeightTypes.of(quantize, dtype), is_pending=is_pending).for_lora(peft)
+        with torch.device("cpu") if is_pending else nullcontext():
+            self.model = load_model(model, trust_remote_code, self.weight_types, quantizes=quantize is not None)
+            self.tokenizer = tokenizer_for(model, tokenizer, trust_remote_code)
+            if activation_checkpointing:
+                enable_checkpointing(self.model)
+            self.prepare_weights(peft, unmaps=is_name(model))
         self.optim_spec = optim
         self.training_objective: Objective = CrossEntropy()
         self.last_evaluation = Evaluation()
         self.sample_answers = 0  # how many examples validation answers although no metric needs it
         self.trial_kernel: str | None = None  # the tuner's, for one batch
-        if not isinstance(metrics, Mapping):
-            metrics = {metric.__name__: metric for metric in metrics or ()}
-        self._metrics = dict(metrics)
-        self._max_new_tokens = max_new_tokens
         self._generate_in_fit = generate_in_fit
-        self._attention = attention
+        self._kernels = Kernels(attention)
+        self._head = Head()
         self._packing_check = PackingCheck()
         self._step_average = StepAverage()
-        self._tally = Tally()
-        self._batch_is_packed = False
-        if activation_checkpointing:
-            self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        self.prepare_weights(peft)
+        self._scorer: Scorer | None = None
+        self._latest_batch: tuple[Batch, str] | None = None  # of training, with its kernel
 
-    def prepare_weights(self, peft: LoRA | None) -> None:
+    def prepare_weights(self, peft: LoRA | None, unmaps: bool = False) -> None:
         """Adds adapters, and sets each weight's type. Adapters that the model has already are trained further."""
+        types = self.weight_types.for_lora(peft)
+        if is_quantized(self.model):
+            types = dataclasses.replace(types, frozen_bf16=True)
+        self.weight_types = types
         if peft is not None and has_adapters(self.model):
             warn_if_ignored(peft, self.model)
         elif peft is not None:
-            self.model = add_adapters(self.model, peft, self.tokenizer)
-        set_precision(self.model, frozen_bf16=peft is not None and peft.frozen_bf16)
+            with seen_as_fp32(self.model) if types.is_pending and not types.frozen_bf16 else nullcontext():
+                self.model = add_adapters(self.model, peft, self.tokenizer)
+        if not types.is_pending:
+            types.apply(self.model, unmaps)
         self.strict_loading = not has_adapters(self.model)
         self.model.train()
 
@@ -119,21 +132,26 @@ class CausalLM(LightningModule):
 
     @override
     def configure_model(self) -> None:
-        if self.device_mesh is not None:
-            sharding.shard(self.model, self.device_mesh)
+        types = self.weight_types
+        if self.device_mesh is not None and not sharding.is_sharded(self.model):
+            sharding.shard(self.model, self.device_mesh, types, computes_bf16=self.trainer.precision == "bf16-mixed")
+        elif types.is_pending:
+            types.apply(self.model, unmaps=True)
+        self.weight_types = dataclasses.replace(types, is_pending=False)
 
     @override
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        check_has_adapters(self.model)
         return configure(self.optim_spec or pytorch_adam_with_flat_lr(), self)
+
+    def trains_in_bf16(self) -> bool:
+        """See `lit_jit.protocols.HasWeightTypes`."""
+        return self.weight_types.trains_bf16 and not has_adapters(self.model)
 
     @override
     def on_train_start(self) -> None:
         settle_resumed_loop(self.trainer)
-        if any(weight.requires_grad and weight.dtype.itemsize < 4 for weight in self.parameters()):
-            rank_zero_warn(
-                f"precision={self.trainer.precision!r} keeps the trained weights in 16 bits, where small updates "
-                "round to nothing and are lost. Use precision='bf16-mixed', which keeps them in fp32."
-            )
+        check_updates(self.model, self.trainer)
         self._step_average = StepAverage()
 
     @override
@@ -145,14 +163,17 @@ class CausalLM(LightningModule):
     @override
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
         self._packing_check.check_batch(self.model, batch)
+        self._kernels.check(self.model, batch, self._packing_check.support.windows, attached_trainer(self))
         # Seeded by the batch's place in the run, dropout is the same after a resume.
         torch.manual_seed(batch["seed"])
-        return self._step_average.add(self._objective_loss(batch), batch["scale"], attached_trainer(self))
+        kernel = self._kernel(batch)
+        self._latest_batch = (batch, kernel)
+        loss = self._objective_loss(batch, self._tree(batch, kernel), kernel)
+        return self._step_average.add(loss, batch["scale"], attached_trainer(self))
 
     @override
     def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
-        # Checkpointed blocks run again here.
-        with tree_attention_on(self.model) if self._batch_is_packed else nullcontext():
+        with self._as_in_forward():
             super().backward(loss, *args, **kwargs)
 
     @override
@@ -168,30 +189,35 @@ class CausalLM(LightningModule):
             self.log("grad_norm", total_norm(gradients))
             # `prog_bar=True` would wait for the device on every step.
             trainer.progress_bar_metrics["loss"] = float(means["loss"])
+        if rounds_at_random(optimizer):  # alike on all ranks, or their copies of the weights would drift apart
+            torch.manual_seed(trainer.global_step)
 
     @override
     def on_validation_epoch_start(self) -> None:
-        self._tally = Tally()
+        is_in_fit = self.trainer.state.fn == "fit"
+        generates = not (is_in_fit and (self.trainer.sanity_checking or not self._generate_in_fit))
+        self._scorer = self._new_scorer(generates)
 
     @override
     def validation_step(self, batch: Batch, batch_idx: int = 0) -> None:
         self._packing_check.check_batch(self.model, batch)
-        self._tally.add_batch(self._objective_loss(batch), batch["examples"])
-        if self.trainer.state.fn == "fit" and (self.trainer.sanity_checking or not self._generate_in_fit):
-            return
-        metrics = {layout: self._metrics_for(layout) for layout in {record["layout"] for record in batch["records"]}}
-        scored = [record for record in batch["records"] if metrics[record["layout"]]]
-        others = [record for record in batch["records"] if not metrics[record["layout"]] and record["answers"]]
-        self._tally.unanswered += others[: self.sample_answers - len(self._tally.unanswered)]
-        with sharding.gathered(self.model):  # every rank takes part, even one with nothing to answer
-            for record, text in zip(scored, self._answerer().answer(scored) if scored else [], strict=True):
-                self._tally.add_prediction(record, text, metrics[record["layout"]])
+        scorer = self._scorer = self._scorer or self._new_scorer(generates=True)
+        recording_kernel = scorer.recording_kernel(batch)
+        kernel = recording_kernel or self._kernel(batch)
+        tree = self._tree(batch, kernel)
+        if tree and recording_kernel:  # generation goes on from this pass
+            tree.recorded = []
+        with generating(kernel) if recording_kernel else nullcontext():
+            loss = self._objective_loss(batch, tree, kernel)
+        scorer.add_batch(batch, loss, tree)
 
     @override
     def on_validation_epoch_end(self) -> None:
-        if self.sample_answers:
-            self._answer_samples()
-        self.last_evaluation = self._tally.totals(self.trainer.world_size)
+        scorer = self._scorer or self._new_scorer(generates=False)
+        self._scorer = None
+        with self.trainer.precision_plugin.val_step_context():
+            self.last_evaluation = scorer.finish(self.trainer.world_size)
+        sharding.reshard(self.model)
         prefix = "test" if self.trainer.testing else "val"
         for name, value in self.last_evaluation.scores.items():
             # Every rank holds the total already; "max" keeps it, and keeps Lightning from warning.
@@ -205,11 +231,9 @@ class CausalLM(LightningModule):
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, str]]:
         """`id` and `prediction` for each row."""
         check_origin(batch)
-        records = batch["records"]
-        with sharding.gathered(self.model):
-            answerer = dataclasses.replace(self._answerer(), more_stops=stop_tokens(self.model.generation_config))
-            texts = answerer.answer(records) if records else []
-        return [{"id": record["id"], "prediction": text} for record, text in zip(records, texts, strict=True)]
+        answers = self._new_scorer(generates=True).predict(batch["records"])
+        sharding.reshard(self.model)
+        return [{"id": record["id"], "prediction": text} for record, text in answers]
 
     @override
     def on_save_checkpoint(self, checkpoint: dict) -> None:
@@ -226,53 +250,52 @@ class CausalLM(LightningModule):
 
     def other_kernels(self, batch: Batch) -> tuple[str, ...]:
         """See `lit_jit.protocols.HasKernels`."""
-        return alternatives_to(self._attention, self.device) if "ends" in batch else ()
+        if "ends" not in batch:
+            return ()
+        others = alternatives_to(self._kernels.setting, self.device, batch["ends"].shape[1])
+        return tuple(kernel for kernel in others if kernel not in self._kernels.failed)
 
     def rehearse_attention(self, batch: Batch) -> list[Tensor]:
         """See `lit_jit.protocols.HasKernels`."""
-        tree = self._tree(batch)
-        return [result for window in sorted(self._packing_check.support.windows) for result in rehearse(tree, window)]
+        kernel = self._kernel(batch)
+        windows = self._packing_check.support.windows
+        tree = tree_for(self.model, batch, kernel, windows)
+        with backends_for(batch, kernel):
+            return [result for window in sorted(windows) for result in rehearse(tree, window)]
 
     def _why_not_packed(self, longest: int) -> str | None:
-        return self._packing_check.why_not_packed(self.model, longest)
+        return self._packing_check.why_not_packed(self.model, longest, is_ready=not self.weight_types.is_pending)
 
-    def _objective_loss(self, batch: Batch) -> Loss:
-        self._batch_is_packed = "ends" in batch
-        tree = self._tree(batch) if self._batch_is_packed else None
-        return batch_loss(self.model, self.training_objective, batch, tree, self.training)
+    def _kernel(self, batch: Batch) -> str:
+        return self._kernels.choose(batch, self.trial_kernel, attached_trainer(self))
 
-    def _tree(self, batch: Batch) -> Tree:
-        kernel = self.trial_kernel or choose_kernel(self._attention, self.device, attached_trainer(self))
-        tree = Tree(batch["ends"], batch["position_ids"], kernel)
-        if kernel == "flex":
-            tree.block_masks = {window: tree.block_mask(window) for window in self._packing_check.support.windows}
-        return tree
+    def _tree(self, batch: Batch, kernel: str) -> Tree | None:
+        return tree_for(self.model, batch, kernel, self._packing_check.support.windows) if "ends" in batch else None
 
-    def _vocabulary(self) -> Vocabulary:
-        prepared = prepared_data_of(self.trainer)
-        if prepared:
-            return prepared.vocabulary
-        if self.tokenizer is None:
-            raise DataError("There is no tokenizer to generate with. Give one to CausalLM, or pass the datamodule.")
-        return Vocabulary(self.tokenizer)
+    def _objective_loss(self, batch: Batch, tree: Tree | None, kernel: str) -> Loss:
+        with backends_for(batch, kernel), traceable_dora(self.model):
+            return batch_loss(self.model, self.training_objective, batch, tree, self._head, self.training)
 
-    def _metrics_for(self, layout: str) -> dict[str, Metric]:
-        built_in = scoring_of(layout).metrics
-        if built_in and self._vocabulary().can_decode():
-            return {**built_in, **self._metrics}
-        return self._metrics
+    @contextmanager
+    def _as_in_forward(self) -> Iterator[None]:
+        """Checkpointed blocks run again in the backward pass."""
+        with ExitStack() as stack:
+            if self._latest_batch:
+                batch, kernel = self._latest_batch
+                stack.enter_context(backends_for(batch, kernel))
+                stack.enter_context(traceable_dora(self.model))
+                if "ends" in batch:
+                    stack.enter_context(tree_attention_on(self.model))
+            yield
 
-    def _answerer(self) -> Answerer:
-        prepared = prepared_data_of(self.trainer)
-        longest = prepared.prompt_format.longest_answer if prepared else 0
-        can_share = self._packing_check.support.decodes
-        return Answerer(self.model, self._vocabulary(), can_share, self._max_new_tokens, longest)
-
-    def _answer_samples(self) -> None:
-        """In one batch, and with the usual room only, since a model that does not stop would use all of it."""
-        records = self._tally.unanswered
-        with sharding.gathered(self.model), self.trainer.precision_plugin.val_step_context():
-            if records and self._vocabulary().can_decode():
-                texts = dataclasses.replace(self._answerer(), longest_answer=0).answer(records)
-                for record, text in zip(records, texts, strict=True):
-                    self._tally.add_prediction(record, text, {})
+    def _new_scorer(self, generates: bool) -> Scorer:
+        return Scorer(
+            model=self.model,
+            tokenizer=self.tokenizer,
+            data=prepared_data_of(self.trainer),
+            packing_check=self._packing_check,
+            settings=self._scoring_settings,
+            generates=generates,
+            samples=self.sample_answers,
+            avoids_fused_kernels="sdpa" in self._kernels.failed,
+        )

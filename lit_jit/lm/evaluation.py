@@ -1,22 +1,14 @@
-"""Answers for a batch's examples, and the totals of an evaluation."""
+"""One rank's part of an evaluation, and the totals over all ranks."""
 
-import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypedDict
 
 import torch
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from lit_jit.data.batch import Record
-from lit_jit.data.layouts import scoring_of
 from lit_jit.data.layouts.base import Metric
-from lit_jit.data.vocabulary import Vocabulary
-from lit_jit.lm.attention.choice import default_kernel
-from lit_jit.lm.averaging import Sums
-from lit_jit.lm.generate import generate
-from lit_jit.lm.internals import takes_attention_functions
-from lit_jit.lm.limits import max_length, rotary_thresholds
 from lit_jit.lm.objectives import Loss
 
 
@@ -36,16 +28,18 @@ class Evaluation:
 
 @dataclass
 class Tally:
-    """One rank's part of an evaluation."""
-
-    sums: Sums = field(default_factory=Sums)
     examples: int = 0
+    weight: float = 0.0
+    sums: dict[str, float] = field(default_factory=dict)
     scores: list[dict[str, float]] = field(default_factory=list)
     predictions: list[Prediction] = field(default_factory=list)
-    unanswered: list[Record] = field(default_factory=list)  # a few of those that no metric asks for
+    # Added up on the host at the end: a long sum needs float64, which Apple's GPUs lack.
+    _on_device: dict[str, list[Tensor]] = field(default_factory=dict)
 
     def add_batch(self, loss: Loss, examples: int) -> None:
-        self.sums.add(loss, torch.float64)
+        for name, value in ({"loss": loss.total} | loss.metrics).items():
+            self._on_device.setdefault(name, []).append(value.detach().float())
+        self.weight += loss.weight
         self.examples += examples
 
     def add_prediction(self, record: Record, prediction: str, metrics: Mapping[str, Metric]) -> None:
@@ -54,7 +48,8 @@ class Tally:
         self.scores.append({name: float(metric(prediction, answers)) for name, metric in metrics.items()})
 
     def totals(self, ranks: int) -> Evaluation:
-        self.sums.values = {name: value.cpu() for name, value in self.sums.values.items()}
+        self.sums = {name: sum(torch.stack(values).tolist()) for name, values in self._on_device.items()}
+        self._on_device = {}
         parts = [self] * ranks
         if ranks > 1:
             with torch.inference_mode(False):  # gloo writes into its buffers from another thread
@@ -64,37 +59,8 @@ class Tally:
         for name in dict.fromkeys(name for score in scores for name in score):
             values = [score[name] for score in scores if name in score]  # layouts have metrics of their own
             means[name] = sum(values) / len(values)
-        weight = sum(part.sums.weight for part in parts)
-        for name in self.sums.values if weight else ():
-            means[name] = sum(float(part.sums.values[name]) for part in parts) / weight
+        weight = sum(part.weight for part in parts)
+        for name in self.sums if weight else ():
+            means[name] = sum(part.sums[name] for part in parts) / weight
         means["examples"] = sum(part.examples for part in parts)
         return Evaluation(means, [prediction for part in parts for prediction in part.predictions])
-
-
-@dataclass(frozen=True)
-class Answerer:
-    model: PreTrainedModel
-    vocabulary: Vocabulary
-    can_share: bool  # this model's generation can keep several examples in one cache
-    max_new_tokens: int | None  # the user's
-    longest_answer: int = 0  # in the data
-    more_stops: Collection[int] = ()
-
-    def answer(self, records: list[Record]) -> list[str]:
-        model = self.model
-        scorings = [scoring_of(record["layout"]) for record in records]
-        prompts = [record["prompt"] for record in records]
-        wanted = [self.max_new_tokens or max(scoring.max_new_tokens, self.longest_answer) for scoring in scorings]
-        limit = max_length(model.config) or sys.maxsize
-        budgets = [max(min(count, limit - len(prompt)), 1) for count, prompt in zip(wanted, prompts, strict=True)]
-        own_stops = (record["stop"] for record in records if record["stop"] is not None)
-        stops = {self.vocabulary.eos, *self.more_stops, *own_stops}
-        has_thresholds = bool(rotary_thresholds(model.config))
-        kernel = default_kernel(model.device) if self.can_share and not has_thresholds else None
-        # Left padding is not exact for every architecture, nor next to a length at which the model changes.
-        may_pad = takes_attention_functions(model) and not has_thresholds and min(budgets) == max(wanted)
-        generated = generate(model, prompts, budgets, stops, kernel, may_pad)
-        return [
-            scoring.to_prediction(self.vocabulary.decode(ids).strip(), record["answers"])
-            for scoring, ids, record in zip(scorings, generated, records, strict=True)
-        ]

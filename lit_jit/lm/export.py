@@ -2,27 +2,32 @@
 
 import copy
 import re
-import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.fsdp import FSDPModule
+from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import logging as transformers_logging
 
 from lit_jit.atomic import atomic_path
 from lit_jit.data.prepared import PreparedData
 from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.data.vocabulary import Tokenizer
-from lit_jit.lm import export_check, sharding
+from lit_jit.lm import export_check, merge, sharding
 from lit_jit.lm.adapter_state import TOKEN_ROWS
+from lit_jit.lm.added_tokens import is_resized, name_of
 from lit_jit.lm.errors import ModelError
-from lit_jit.lm.internals import build_from_config
+from lit_jit.lm.fingerprint import checksum_of
 from lit_jit.lm.lora import base_of, has_adapters
+from lit_jit.lm.shards import Shards
 from lit_jit.swap import replaced
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LARGEST_FILE = "5GB"  # of weights on a GPU, a file's worth is copied to the host at once
 # An earlier export may have had other shards. Whatever else the new one lacks is the user's, and stays.
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
@@ -35,27 +40,39 @@ class Extras:
     data: PreparedData | None  # None where the Trainer was given loaders
 
 
-def export(model: PreTrainedModel, extras: Extras, folder: Path, is_writer: bool) -> None:
+@dataclass(frozen=True)
+class ExportSettings:
+    dtype: torch.dtype | None  # None: fp32, or the type of a model that can be written as it is
+    computes_narrow: bool  # the live model does, whatever the type of its weights
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """transformers would draw one for each shard."""
+    were_shown = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_shown:
+            transformers_logging.enable_progress_bar()
+
+
+def export(model: PreTrainedModel, extras: Extras, folder: Path, is_writer: bool, settings: ExportSettings) -> None:
     """Every rank calls this, since shards must be gathered. The live model is left as it is."""
-    with torch.inference_mode(False), torch.random.fork_rng([]):
-        expected = export_check.expected_of(model)
-        is_sharded = isinstance(model, FSDPModule)
-        if is_sharded:
-            state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-        else:
-            state = model.state_dict()
-        if not is_writer:
-            return
-        if is_sharded or has_adapters(model):
-            model = _whole_copy(model, state)
-        del state
+    dtype = settings.dtype or (torch.float32 if has_adapters(model) or sharding.is_sharded(model) else model.dtype)
+    with torch.inference_mode(False), torch.random.fork_rng([]), _no_progress_bars():
+        expected = export_check.expected_of(model, is_rounded=dtype.itemsize < 4 or settings.computes_narrow)
         if has_adapters(model):
-            with atomic_path(folder / "adapter", replaces=_WEIGHT_FILES) as partial:
-                _save(model, extras, partial)
-            model = _merged(model)
+            _write_adapter(model, extras, folder, is_writer)
+        layers = merge.merged_layers(model, is_writer)
+        if not is_writer:
+            deque(layers, maxlen=0)
+            return
         with atomic_path(folder / "model", replaces=_WEIGHT_FILES) as partial:
-            _save(model, extras, partial)
-            del model
+            with _as_os_error():
+                _write_model(model, layers, dtype, extras, partial)
+                _write_extras(extras, partial)
             _check(partial, expected)
 
 
@@ -70,61 +87,73 @@ def _check(written: Path, expected: export_check.Expected) -> None:
         )
 
 
-def _whole_copy(model: PreTrainedModel, state: dict) -> PreTrainedModel:
-    """In fp32, so that merging does not round the adapters away."""
-    from transformers.initialization import no_init_weights
+def _write_model(
+    model: PreTrainedModel, layers: Iterator[dict[str, Tensor]], dtype: torch.dtype, extras: Extras, folder: Path
+) -> None:
+    generation_config = _with_stops(base_of(model).generation_config, extras.data)
+    if not has_adapters(model) and not sharding.is_sharded(model) and model.dtype == dtype:  # nothing to convert
+        with replaced(model, "generation_config", generation_config):
+            model.save_pretrained(folder, max_shard_size=_LARGEST_FILE)
+        return
+    twin = merge.empty_twin(model).to(dtype)
+    twin.generation_config = generation_config
+    shards = Shards(twin, dtype, folder)
+    head = twin.get_output_embeddings()
+    is_tied = head is not None and head.weight is twin.get_input_embeddings().weight
+    tied = [f"{name_of(layer, twin)}.weight" for layer in (twin.get_input_embeddings(), head)] if is_tied else []
+    checksums = set()
+    for weights in layers:
+        for name in weights.keys() & tied:
+            checksum = checksum_of([weights[name]])
+            if checksum in checksums:
+                del weights[name]
+            checksums.add(checksum)
+        if len(checksums) > 1:  # an adapter was on one of the two
+            twin.config.tie_word_embeddings = False
+            twin.config.get_text_config().tie_word_embeddings = False
+        shards.add(weights)
+    shards.finish()
 
+
+def _write_adapter(model: PreTrainedModel, extras: Extras, folder: Path, is_writer: bool) -> None:
     base = base_of(model)
-    with no_init_weights():
-        twin = build_from_config(sharding.unsharded_kind(base), copy.deepcopy(base.config))
-    twin.tie_weights()
-    twin.generation_config = base.generation_config
-    if has_adapters(model):
-        import peft
-
-        with warnings.catch_warnings(action="ignore"):  # the live model has given them already
-            twin = peft.get_peft_model(twin, copy.deepcopy(model.active_peft_config), model.active_adapter)
-    twin.load_state_dict(state)
-    return twin
-
-
-def _merged(model: PreTrainedModel) -> PreTrainedModel:
-    """An adapter on one of two tied layers must not be merged into the other."""
-    head = model.get_output_embeddings()
-    was_tied = head is not None and getattr(model.config, "tie_word_embeddings", False)
-    if was_tied:
-        for layer in head.modules():
-            if isinstance(layer, nn.Linear):
-                layer.weight = nn.Parameter(layer.weight.detach().clone())
-    with warnings.catch_warnings(action="ignore"):  # of that very danger
-        merged = model.merge_and_unload()
-    if was_tied:
-        is_tied = torch.equal(merged.get_input_embeddings().weight, merged.get_output_embeddings().weight)
-        merged.config.tie_word_embeddings = is_tied
-        merged.config.get_text_config().tie_word_embeddings = is_tied
-        if is_tied:
-            merged.get_output_embeddings().weight = merged.get_input_embeddings().weight
-    return merged
+    layers = [layer for layer in (base.get_input_embeddings(), base.get_output_embeddings()) if layer is not None]
+    # As PEFT does, where the base model's own embeddings would not serve.
+    saves_embeddings = is_resized(base) or any(hasattr(layer, "lora_embedding_A") for layer in layers)
+    prefixes = tuple(f"{name_of(layer, model)}." for layer in layers) if saves_embeddings else ()
+    distinct = dict(model.named_parameters())
+    state = {}
+    for name, weight in model.state_dict(keep_vars=True).items():
+        # A tied head shares the embedding's trained rows. PEFT would store them twice, and warn of that on loading.
+        is_second_copy = TOKEN_ROWS in name and name not in distinct
+        is_wanted = weight.requires_grad or model.active_adapter in name.split(".") or name.startswith(prefixes)
+        if is_wanted and not is_second_copy:
+            state[name] = sharding.whole(weight).cpu()
+    if is_writer:
+        twin = merge.with_same_adapter(merge.empty_twin(model), model)
+        with atomic_path(folder / "adapter", replaces=_WEIGHT_FILES) as partial, _as_os_error():
+            twin.save_pretrained(partial, state_dict=state, save_embedding_layers=saves_embeddings)
+            for path in (partial / model.active_adapter).glob("*"):  # where PEFT puts one that is not called "default"
+                path.rename(partial / path.name)
+            with suppress(FileNotFoundError):
+                (partial / model.active_adapter).rmdir()
+            if (folder / "adapter/README.md").exists():  # the user may have filled it in
+                (partial / "README.md").unlink(missing_ok=True)
+            _write_extras(extras, partial)
 
 
-def _save(model: PreTrainedModel, extras: Extras, folder: Path) -> None:
-    base = base_of(model)
+@contextmanager
+def _as_os_error() -> Iterator[None]:
     try:
-        generation_config = _with_stops(base.generation_config, extras.data)
-        with replaced(base, "generation_config", generation_config), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
-            model.save_pretrained(folder, state_dict=_adapter_state(model) if has_adapters(model) else None)
-        _save_tokenizer(extras, folder)
+        yield
     except Exception as error:  # safetensors and tokenizers report a full disk with classes of their own
         raise OSError(error) from error
+
+
+def _write_extras(extras: Extras, folder: Path) -> None:
+    _save_tokenizer(extras, folder)
     prompt_format = extras.data.prompt_format if extras.data else PromptFormat()
     prompt_format.write(folder)
-
-
-def _adapter_state(model: PreTrainedModel) -> dict:
-    """A tied head shares the embedding's trained rows. PEFT would store them twice, and warn of that on loading."""
-    distinct = dict(model.named_parameters())
-    return {name: value for name, value in model.state_dict().items() if TOKEN_ROWS not in name or name in distinct}
 
 
 def _save_tokenizer(extras: Extras, folder: Path) -> None:

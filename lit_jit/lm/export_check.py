@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import logging as transformers_logging
 
 from lit_jit.errors import reason_of
 from lit_jit.lm import sharding
@@ -16,13 +15,17 @@ from lit_jit.lm.added_tokens import embedding_rows
 from lit_jit.lm.internals import attention_set_to
 from lit_jit.lm.limits import max_length
 from lit_jit.lm.lora import base_of
-from lit_jit.lm.probe import distance, evaluating
+from lit_jit.lm.probe import distance, evaluating, is_wide
+from lit_jit.lm.widening import computing_in_fp32
+from lit_jit.matmuls import rounds_fp32
 
 _LENGTH = 24
 _LAST_IDS = 4  # added tokens come last in a vocabulary
 _HELD_BYTES = 1 << 30  # a larger model is read from its files one layer at a time
+# As shares of the logits' size.
 _FP32_TOLERANCE = 1e-3
-_HALF_TOLERANCE = 0.1
+_NARROW_TOLERANCE = 0.02  # a model in 16 bits rounds some constants of its own, and TF32 rounds products
+_ROUNDED_TOLERANCE = 0.1  # the weights were rounded to 16 bits
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,18 @@ class Expected:
     tolerance: float  # as a share of the logits' size
 
 
-def expected_of(model: PreTrainedModel) -> Expected:
-    """Every rank calls this."""
+def expected_of(model: PreTrainedModel, is_rounded: bool) -> Expected:
+    """Every rank calls this. `is_rounded` says that the export or FSDP rounds the weights to 16 bits."""
     rows = embedding_rows(model)
     ids = torch.randint(rows, (1, min(_LENGTH, max_length(model.config) or _LENGTH)), generator=torch.Generator())
     ids[0, -_LAST_IDS:] = torch.arange(rows - _LAST_IDS, rows)
     with attention_set_to(model, "eager"):
         logits = _logits(model, ids.to(model.device))
     sharding.reshard(model)
-    is_wide = all(weight.dtype.itemsize >= 4 for weight in model.parameters())
+    tolerance = _FP32_TOLERANCE if is_wide(model) and not rounds_fp32(model.device) else _NARROW_TOLERANCE
+    is_rounded |= any(weight.dtype == torch.int8 for weight in model.parameters())  # 8-bit layers round their input
     kind = sharding.unsharded_kind(base_of(model))
-    return Expected(kind, ids, logits, _FP32_TOLERANCE if is_wide else _HALF_TOLERANCE)
+    return Expected(kind, ids, logits, _ROUNDED_TOLERANCE if is_rounded else tolerance)
 
 
 def difference(folder: Path, expected: Expected) -> str | None:
@@ -67,16 +71,10 @@ def _load(folder: Path, kind: type[PreTrainedModel], scratch: str) -> tuple[PreT
     options: dict[str, object] = {"attn_implementation": "eager", "output_loading_info": True}
     if sum(path.stat().st_size for path in folder.glob("*.safetensors")) > _HELD_BYTES:
         options |= {"device_map": "sequential", "max_memory": {"cpu": _HELD_BYTES}, "offload_folder": scratch}
-    shows_bars = transformers_logging.is_progress_bar_enabled()
-    transformers_logging.disable_progress_bar()
-    try:
-        return kind.from_pretrained(folder, **options)
-    finally:
-        if shows_bars:
-            transformers_logging.enable_progress_bar()
+    return kind.from_pretrained(folder, **options)
 
 
 def _logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
-    with evaluating(model):
+    with evaluating(model), computing_in_fp32(model):
         logits = model(input_ids=ids, use_cache=False).logits[0].float().cpu()
     return logits - logits.mean(-1, keepdim=True)  # a common offset means nothing, and would hide a difference

@@ -2,61 +2,82 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from lit_jit.data.batch import Batch
+from lit_jit.lm import head as heads
 from lit_jit.lm.attention.function import tree_attention_on
 from lit_jit.lm.attention.tree import Branches, Tree
 from lit_jit.lm.errors import ModelError
+from lit_jit.lm.head import Head, HiddenStates, Predictions, WholeLogits
 from lit_jit.lm.internals import is_compiled
 from lit_jit.lm.lora import base_of
 from lit_jit.lm.objectives import Loss, Objective
 
 
-def batch_loss(model: PreTrainedModel, objective: Objective, batch: Batch, tree: Tree | None, training: bool) -> Loss:
+def batch_loss(
+    model: PreTrainedModel, objective: Objective, batch: Batch, tree: Tree | None, head: Head, training: bool
+) -> Loss:
     """With no tree, the rows are padded. In training, a mixture's auxiliary loss is part of the result."""
-    if tree is not None:
-        with _sparse_tied_embedding(model):
-            return objective.loss(batch, packed_logits(model, batch, tree))
-    logits, auxiliary_loss = _padded_forward(model, batch)
-    loss = objective.loss(batch, logits)
-    if training and isinstance(auxiliary_loss, Tensor):
+    with _sparse_tied_embedding(model) if tree else nullcontext():
+        predictions, output = _predictions(model, batch, tree, head)
+    loss = objective.loss(batch, predictions)
+    auxiliary_loss = getattr(output, "aux_loss", None)
+    if training and tree is None and isinstance(auxiliary_loss, Tensor):
         loss.total = loss.total + _auxiliary_weight(model) * loss.weight * auxiliary_loss
     return loss
 
 
 def packed_logits(model: PreTrainedModel, batch: Batch, tree: Tree) -> Tensor:
-    return tree_forward(model, batch["input_ids"], batch["position_ids"], tree, batch["sources"])
+    return tree_forward(model, batch["input_ids"], batch["position_ids"], tree, batch["sources"]).logits[0]
 
 
 def tree_forward(
-    model: PreTrainedModel,
-    ids: Tensor,
-    positions: Tensor,
-    tree: Tree | Branches,
-    slots: Tensor,
-    cache: Cache | None = None,
-) -> Tensor:
-    """The logits at `slots` of the flattened rows."""
+    model: PreTrainedModel, ids: Tensor, positions: Tensor, tree: Tree | Branches, slots: Tensor
+) -> ModelOutput:
+    """With logits at `slots` of the flattened rows."""
     inputs = {"input_ids": ids.view(1, -1), "position_ids": positions.view(1, -1)}
-    caching = {"use_cache": False} if cache is None else {"use_cache": True, "cache": cache}
     with tree_attention_on(model):
-        return model(**inputs, **caching, tree=tree, logits_to_keep=slots).logits[0]
+        return model(**inputs, use_cache=False, tree=tree, logits_to_keep=slots)
 
 
-def _padded_forward(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tensor | None]:
-    """The logits at the batch's sources, and the auxiliary loss."""
-    inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], "use_cache": False}
-    if "logits_to_keep" in inspect.signature(base_of(model).forward).parameters:
-        output = model(**inputs, logits_to_keep=batch["columns"])
-        wanted = batch["places"]
-    else:
-        output = model(**inputs)
-        wanted = batch["sources"]
-    return output.logits.flatten(0, 1)[wanted], getattr(output, "aux_loss", None)
+def _predictions(
+    model: PreTrainedModel, batch: Batch, tree: Tree | None, head: Head
+) -> tuple[Predictions, ModelOutput]:
+    base = base_of(model)
+    vocab_size = model.config.get_text_config().vocab_size
+    keeps_some = "logits_to_keep" in inspect.signature(base.forward).parameters if tree is None else True
+    rows, row_length = batch["input_ids"].shape
+    count = len(batch["targets"]) if tree else rows * (len(batch["columns"]) if keeps_some else row_length)
+    if count * vocab_size > heads.MOST_LOGITS and head.is_divisible and base.get_output_embeddings() is not None:
+        with head.taken_out(base, vocab_size) as stand_in:
+            output = _forward(model, batch, tree, keeps_some)
+        if head.tail is None:
+            head.learn_tail(stand_in, output.logits)
+        if head.tail is not None:
+            hidden = _at_targets(stand_in.inputs[0], batch, keeps_some)
+            return HiddenStates(hidden, batch["targets"], base.get_output_embeddings(), head.tail, vocab_size), output
+        if tree and tree.recorded:
+            tree.recorded.clear()
+    output = _forward(model, batch, tree, keeps_some)
+    return WholeLogits(_at_targets(output.logits, batch, keeps_some), batch["targets"]), output
+
+
+def _forward(model: PreTrainedModel, batch: Batch, tree: Tree | None, keeps_some: bool) -> ModelOutput:
+    if tree is not None:
+        return tree_forward(model, batch["input_ids"], batch["position_ids"], tree, batch["sources"])
+    kept = {"logits_to_keep": batch["columns"]} if keeps_some else {}
+    return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False, **kept)
+
+
+def _at_targets(values: Tensor, batch: Batch, keeps_some: bool) -> Tensor:
+    if "ends" in batch:
+        return values[0]
+    return values.flatten(0, 1)[batch["places"] if keeps_some else batch["sources"]]
 
 
 @contextmanager

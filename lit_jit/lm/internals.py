@@ -45,3 +45,28 @@ def is_compiled(module: nn.Module) -> bool:
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
     """In a few kernels, and not one for each tensor."""
     torch._foreach_mul_(tensors, factor)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def enable_checkpointing(model: PreTrainedModel) -> None:
+    """The older name warns in new releases of transformers, and the newer is missing in old ones."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def is_checkpointed(model: PreTrainedModel) -> bool:
+    is_on = getattr(model, "is_activation_checkpointing", None)
+    return model.is_gradient_checkpointing if is_on is None else is_on
+
+
+def was_loaded(model: PreTrainedModel) -> bool:
+    """By `from_pretrained`. A model from `from_config` has its config's name too."""
+    return bool(model.name_or_path) and "_weight_conversions" in vars(model)
+
+
+def has_built_in_adapter(model: PreTrainedModel) -> bool:
+    """From transformers' own `add_adapter`, or from `from_pretrained` on an adapter's folder."""
+    return model._hf_peft_config_loaded

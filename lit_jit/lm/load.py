@@ -6,15 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from lit_jit.data.errors import DataError
 from lit_jit.data.vocabulary import Tokenizer, TokenizerOrName, load_tokenizer
 from lit_jit.errors import reason_of
+from lit_jit.lm import quantize
 from lit_jit.lm.added_tokens import resize_for_adapter
 from lit_jit.lm.errors import ModelError
 from lit_jit.lm.internals import set_attention
-from lit_jit.lm.lora import base_of, check_trainable
+from lit_jit.lm.lora import base_of, check_trainable, has_adapters
+from lit_jit.lm.precision import WeightTypes
 
 ModelOrName = str | torch.nn.Module | os.PathLike
 
@@ -30,17 +32,34 @@ def base_name(model: str | os.PathLike) -> str:
         raise ModelError(f"{config} names no base model. Mend it, or pass a PeftModel that you loaded.") from None
 
 
-def load_model(given: ModelOrName, trust_remote_code: bool) -> PreTrainedModel:
-    model: PreTrainedModel = _from_name(given, trust_remote_code) if isinstance(given, str | os.PathLike) else given
+def is_name(model: ModelOrName) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def load_model(given: ModelOrName, trust_remote_code: bool, types: WeightTypes, quantizes: bool) -> PreTrainedModel:
+    """With `types.is_pending`, or to be quantized, the weights stay mapped from their files."""
+    if isinstance(given, str | os.PathLike):
+        dtype = torch.bfloat16 if types.frozen_bf16 else torch.float32
+        model = _base_from_name(given, trust_remote_code, "auto" if types.is_pending or quantizes else dtype)
+    else:
+        model = given
     if not isinstance(base_of(model), PreTrainedModel) or model.config.is_encoder_decoder or not model.can_generate():
         raise ModelError(
             f"{type(model).__name__} is no causal language model. Give a name, a folder or a ...ForCausalLM."
         )
     check_trainable(model)
-    if getattr(model, "is_quantized", False):
-        raise ModelError("Quantized models are not supported. Use the unquantized weights, with LoRA to save memory.")
+    if not quantize.check_stored_kind(model.config) and quantizes and not quantize.is_quantized(model):
+        if has_adapters(model):
+            raise ModelError("quantize= needs a model with no adapters yet. Give the adapter's folder in its place.")
+        quantize.quantize_layers(model)
+    if quantize.is_quantized(model):
+        quantize.settle(model)
+        if not has_adapters(model):
+            model.requires_grad_(False)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         set_attention(model, "eager")  # SDPA drops the cap without a word
+    if isinstance(given, str | os.PathLike) and base_name(given) != os.fspath(given):
+        model = _with_adapter(model, given)
     return model
 
 
@@ -58,23 +77,17 @@ def tokenizer_of(model: str | os.PathLike, trust_remote_code: bool) -> Tokenizer
     return load_tokenizer(model if has_its_own else base_name(model), trust_remote_code)
 
 
-def set_precision(model: PreTrainedModel, frozen_bf16: bool) -> None:
-    """Trained weights are fp32, because bf16 rounds small updates away."""
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype.itemsize < 4:
-            parameter.data = parameter.data.float()
-        elif frozen_bf16 and not parameter.requires_grad:
-            parameter.data = parameter.data.bfloat16()
-
-
-def _from_name(name: str | os.PathLike, trust_remote_code: bool) -> PreTrainedModel:
+def _base_from_name(name: str | os.PathLike, trust_remote_code: bool, dtype: torch.dtype | str) -> PreTrainedModel:
     base = base_name(name)
     # An absolute path lets a saved adapter find its base from any folder.
     source = str(Path(base).resolve()) if Path(base).exists() else base
     try:
-        model, info = AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
+        options: dict = {"dtype": dtype, "trust_remote_code": trust_remote_code, "output_loading_info": True}
+        if quantize.check_stored_kind(AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)):
+            options |= {"dtype": torch.bfloat16, "device_map": {"": quantize.working_device()}}
+        model, info = AutoModelForCausalLM.from_pretrained(source, **options)
+    except ModelError:
+        raise
     except Exception as error:  # the hub client, safetensors and transformers share no base class
         if "trust_remote_code" in str(error):
             raise ModelError(
@@ -87,12 +100,16 @@ def _from_name(name: str | os.PathLike, trust_remote_code: bool) -> PreTrainedMo
         raise ModelError(
             f"{base} has no weights for {missing[0]}, which would start random. Use a causal LM's checkpoint."
         )
-    if base != os.fspath(name):
-        from peft import PeftModel
-
-        try:
-            resize_for_adapter(model, Path(name))
-            model = PeftModel.from_pretrained(model, os.fspath(name), is_trainable=True)
-        except Exception as error:
-            raise ModelError(f"The adapter in {name} did not load: {str(error)[:300]} Export it again.") from None
     return model
+
+
+def _with_adapter(model: PreTrainedModel, folder: str | os.PathLike) -> PreTrainedModel:
+    from peft import PeftModel
+
+    try:
+        resize_for_adapter(model, Path(folder))
+        adapted = PeftModel.from_pretrained(model, os.fspath(folder), is_trainable=True)
+    except Exception as error:
+        raise ModelError(f"The adapter in {folder} did not load: {str(error)[:300]} Export it again.") from None
+    check_trainable(adapted)
+    return adapted

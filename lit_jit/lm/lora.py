@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from lit_jit.data.vocabulary import Tokenizer
 from lit_jit.lm.added_tokens import added_tokens, embedding_rows, name_of
 from lit_jit.lm.errors import ModelError
+from lit_jit.lm.internals import has_built_in_adapter
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -27,6 +28,7 @@ class LoRA:
     Args:
         target_modules: Layer names, as PEFT takes them.
         frozen_bf16: Halves the frozen base's memory.
+        dora: Also train each output's magnitude apart from its direction.
         train_tokens: Token ids whose embeddings train too. `None`: those that were added to the tokenizer.
     """
 
@@ -36,6 +38,7 @@ class LoRA:
     dropout: float = 0.0
     frozen_bf16: bool = False
     _: KW_ONLY
+    dora: bool = False
     train_tokens: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
@@ -60,6 +63,7 @@ def add_adapters(model: PreTrainedModel, lora: LoRA, tokenizer: Tokenizer | None
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=lora.target_modules if isinstance(lora.target_modules, str) else list(lora.target_modules),
+        use_dora=lora.dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     config.trainable_token_indices = _token_rows(model, lora, config, tokenizer)
@@ -105,6 +109,7 @@ def warn_if_ignored(lora: LoRA, model: PreTrainedModel) -> None:
     config = model.active_peft_config
     own = {"rank": getattr(config, "r", None), "alpha": getattr(config, "lora_alpha", None)}
     own["dropout"] = getattr(config, "lora_dropout", None)
+    own["dora"] = getattr(config, "use_dora", None)
     ignored = [name for name, value in own.items() if getattr(lora, name) not in (value, getattr(LoRA, name))]
     targets = lora.target_modules
     if not isinstance(targets, str) and set(targets) != set(getattr(config, "target_modules", None) or ()):
@@ -123,6 +128,11 @@ def check_trainable(model: PreTrainedModel) -> None:
 
 def check_exportable(model: PreTrainedModel) -> None:
     """Before the first step, so that no training is lost."""
+    if has_built_in_adapter(base_of(model)):
+        raise ModelError(
+            "This model has an adapter from transformers' own PEFT support, which cannot be merged into model/. "
+            "Give CausalLM the adapter's folder, a PeftModel, or peft=lit_jit.LoRA()."
+        )
     if not has_adapters(model):
         return
     config = model.active_peft_config
@@ -134,10 +144,16 @@ def check_exportable(model: PreTrainedModel) -> None:
         problem = f"it has several adapters ({', '.join(model.peft_config)})"
     elif getattr(config, "layer_replication", None) or getattr(config, "alora_invocation_tokens", None):
         problem = "its adapter changes the layers, or acts on some tokens only"
+    elif getattr(config, "lora_bias", False) and any(map(_lacks_bias, model.modules())):
+        problem = "lora_bias=True has no bias in the base model to be merged into"
     elif config.peft_type in _CANNOT_MERGE:
         problem = f"{type(config).__name__} cannot be merged into the base weights"
     if problem:
         raise ModelError(f"This PeftModel cannot be exported exactly: {problem}. Use one plain LoRA adapter.")
+
+
+def _lacks_bias(layer: object) -> bool:
+    return getattr(getattr(layer, "base_layer", None), "bias", True) is None
 
 
 def has_adapters(model: PreTrainedModel) -> bool:

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from torch import Tensor
-from torch.nn import functional as F
 from typing_extensions import override
 
 from lit_jit.data.batch import Batch
+from lit_jit.lm.head import Predictions
 
 
 @dataclass
@@ -21,14 +21,13 @@ class Loss:
 
 class Objective(ABC):
     @abstractmethod
-    def loss(self, batch: Batch, logits: Tensor) -> Loss:
-        """`logits` has a row for each entry of `batch["targets"]`. Every batch must give the same metrics."""
+    def loss(self, batch: Batch, predictions: Predictions) -> Loss:
+        """Every batch must give the same metrics."""
 
 
 class CrossEntropy(Objective):
     """The weighted mean over all tokens that carry loss."""
 
     @override
-    def loss(self, batch: Batch, logits: Tensor) -> Loss:
-        per_target = F.cross_entropy(logits.float(), batch["targets"], reduction="none")
-        return Loss((per_target * batch["weights"]).sum(), batch["divisor"])
+    def loss(self, batch: Batch, predictions: Predictions) -> Loss:
+        return Loss(-(predictions.log_probs() * batch["weights"]).sum(), batch["divisor"])

@@ -14,10 +14,10 @@ class PackingCheck:
         self.support = PackingSupport("the model has not been checked")  # for the latest data
         self._by_length: dict[int, PackingSupport] = {}
 
-    def why_not_packed(self, model: PreTrainedModel, longest: int) -> str | None:
+    def why_not_packed(self, model: PreTrainedModel, longest: int, is_ready: bool = True) -> str | None:
         length = probe_length(model.config, longest)
         if length not in self._by_length:
-            self._by_length[length] = probe(model, length)
+            self._by_length[length] = probe(model, length, is_ready and not sharding.is_sharded(model))
             sharding.reshard(model)
         self.support = self._by_length[length]
         return self.support.why_not

@@ -1,6 +1,6 @@
 """The start-up check: does the packed path give this model's own logits?"""
 
-import re
+import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,15 +14,18 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from lit_jit.data.packing.batches import make_batch
 from lit_jit.data.store import StoredExample
 from lit_jit.lm.added_tokens import embedding_rows
+from lit_jit.lm.attention.choice import sdpa_backends
 from lit_jit.lm.attention.tree import Tree
+from lit_jit.lm.decode import Decoder, Question, prefilled
 from lit_jit.lm.forward import packed_logits
-from lit_jit.lm.generate import decode
 from lit_jit.lm.internals import attention_set_to, takes_attention_functions
+from lit_jit.lm.miniature import miniature, reaches_within
+from lit_jit.matmuls import rounds_fp32
 
 _USUAL_LENGTH = 12
 _LEAST_LENGTH = 4
 _COMPARED_TOKENS = 4
-_REACH = re.compile(r"window|chunk_size|floor_scale")  # settings that only show on an example longer than they are
+_MOST_WEIGHTS_TIMES_TOKENS = 5e9  # about a second on two cores
 
 
 @dataclass(frozen=True)
@@ -34,18 +37,35 @@ class PackingSupport:
 
 def probe_length(config: PreTrainedConfig, longest: int) -> int:
     """Long enough to pass every window that the longest example passes."""
-    length = _USUAL_LENGTH
-    for name, value in config.get_text_config().to_dict().items():
-        if _REACH.search(name) and type(value) is int and value < longest:
-            length = max(length, value + 8)
+    length = max([_USUAL_LENGTH, *(reach + 8 for reach in reaches_within(config, longest).values())])
     return max(min(length, longest), _LEAST_LENGTH)
 
 
-def probe(model: PreTrainedModel, length: int) -> PackingSupport:
+def probe(model: PreTrainedModel, length: int, is_ready: bool = True) -> PackingSupport:
+    """A model that is large, in 16 bits or less, or not `is_ready` to run has a miniature checked in its place."""
     if getattr(model.config.get_text_config(), "output_router_logits", False):
         return PackingSupport("the auxiliary loss of a mixture is taken over each example's own tokens")
     if not takes_attention_functions(model):
         return PackingSupport(f"{model.config.model_type} models do not take another attention function")
+    is_cheap = length * sum(weight.numel() for weight in model.parameters()) <= _MOST_WEIGHTS_TIMES_TOKENS
+    if not (is_ready and is_cheap and is_wide(model)) and (support := _probe_miniature(model, length)):
+        return support
+    return _compare(model, length)
+
+
+def _probe_miniature(model: PreTrainedModel, length: int) -> PackingSupport | None:
+    """None for an architecture that does not survive being made small."""
+    try:
+        small = miniature(model, length)
+        with evaluating(small.model):
+            small.model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+    except Exception:
+        return None
+    support = _compare(small.model, probe_length(small.model.config, length))
+    return dataclasses.replace(support, windows={small.reaches.get(window, window) for window in support.windows})
+
+
+def _compare(model: PreTrainedModel, length: int) -> PackingSupport:
     with evaluating(model):
         try:
             return _Comparison(model, length).run()
@@ -54,12 +74,24 @@ def probe(model: PreTrainedModel, length: int) -> PackingSupport:
             return PackingSupport(f"the model refuses packed rows ({reason})")
 
 
+def is_wide(model: PreTrainedModel) -> bool:
+    return all(weight.dtype.itemsize >= 4 for weight in model.parameters())
+
+
 @contextmanager
 def evaluating(model: PreTrainedModel) -> Iterator[None]:
+    """In the weights' own type, also where a step's autocast is on."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
+    device = "cpu" if model.device.type == "meta" else model.device.type  # meta: it is read from disk as it runs
     try:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), torch.random.fork_rng([]):
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+            torch.random.fork_rng([]),
+            torch.autocast(device, enabled=False),
+            sdpa_backends("sdpa", None),
+        ):
             yield
     finally:
         for module, mode in modes.items():
@@ -82,9 +114,7 @@ class _Comparison:
         # This sorts the branch second in its row, after the neighbour that it must not see.
         self._neighbour[self._fork] = 0
         self._branch[self._fork] = 1
-        is_wide = all(weight.dtype.itemsize >= 4 for weight in model.parameters())
-        has_exact_matmuls = model.device.type == "cpu" or torch.get_float32_matmul_precision() == "highest"
-        self._tolerance = 1e-4 if is_wide and has_exact_matmuls else 5e-2
+        self._tolerance = 1e-4 if is_wide(model) and not rounds_fp32(model.device) else 5e-2
 
     def run(self) -> PackingSupport:
         actual = self._packed_logits(self._neighbour)
@@ -119,9 +149,12 @@ class _Comparison:
 
     def _decodes(self, expected: Tensor) -> bool:
         try:
-            steps = decode(self._model, [self._branch[:-1].tolist(), self._alone[:-1].tolist()], "sdpa")
-            next(steps)
-            decoded = steps.send(([0, 1], [int(self._branch[-1]), int(self._alone[-1])]))
+            prompts = [self._branch[:-1].tolist(), self._alone[:-1].tolist()]
+            rows = prefilled(self._model, prompts, "sdpa", self._windows)
+            questions = {n: Question(prefill, slot, 2) for prefill, slots in rows for n, slot in slots.items()}
+            decoder = Decoder(self._model, [questions[0], questions[1]])
+            decoder.step([0, 1], decoder.last_tokens)
+            decoded = decoder.step([0, 1], [int(self._branch[-1]), int(self._alone[-1])])
             return distance(decoded, expected) <= self._tolerance
         except Exception:  # a cache of its own kind, which the model's `generate` knows
             return False

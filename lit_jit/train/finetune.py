@@ -14,13 +14,15 @@ from lit_jit.data.hf_datamodule import HFDatasetDataModule
 from lit_jit.data.sft_datamodule import SFTDataModule
 from lit_jit.data.vocabulary import TokenizerOrName
 from lit_jit.lm.causal_lm import CausalLM
+from lit_jit.lm.export import DTYPES
 from lit_jit.lm.lora import LoRA, check_exportable, has_adapters
+from lit_jit.lm.quantize import check_has_adapters
 from lit_jit.optim import OptimSpec, configure
 from lit_jit.stopping import exit_statuses
 from lit_jit.swap import replaced
-from lit_jit.train import memory
+from lit_jit.train import batch_size, memory
 from lit_jit.train.checkpointing.resume import find_resume_point, fixed_settings
-from lit_jit.train.checkpointing.signals import stop_other_ranks
+from lit_jit.train.checkpointing.signals import ending_with_spawned_ranks, stop_other_ranks
 from lit_jit.train.errors import RunError
 from lit_jit.train.folder import Resume, check_exports, claimed_folder
 from lit_jit.train.run import Run, Stage, recipe_config
@@ -38,6 +40,7 @@ def finetune(
     tokenizer: TokenizerOrName | None = "model",
     *,
     find_batch_size: bool = False,
+    export_dtype: str | None = None,
 ) -> Path:
     """Score, train, score again and export. Returns the run folder. A Trainer with `max_epochs=0` only scores.
 
@@ -49,15 +52,19 @@ def finetune(
         tokenizer: `"model"` gives the model's to a datamodule that has none; `"data"` does the reverse; a tokenizer
             goes to both.
         find_batch_size: First set the datamodule's `micro_batch_size` to the largest that fits.
+        export_dtype: Of `model/`: `"fp32"`, `"bf16"` or `"fp16"`. `None` is fp32, or bf16 with `quantize` or `dtype`.
     """
     _check_arguments(model, data, trainer, log, optim, peft)
-    with memory.explained(), exit_statuses(partial(stop_other_ranks, trainer)), ExitStack() as stack:
+    if export_dtype not in (None, *DTYPES):
+        raise RunError(f"export_dtype is {export_dtype!r}. Use one of {', '.join(DTYPES)}.")
+    with memory.explained(model, data), exit_statuses(partial(stop_other_ranks, trainer)), ExitStack() as stack:
         folder = stack.enter_context(claimed_folder(log, resume, trainer.is_global_zero))
+        stack.enter_context(ending_with_spawned_ranks(trainer))
         trains = trainer.max_epochs != 0 and trainer.max_steps != 0
         _share_tokenizer(model, data, tokenizer)
         if isinstance(model, CausalLM):
             _prepare_model(model, peft, folder, trains)
-        settings = fixed_settings(model, trainer, optim, resumes=bool(resume))
+        settings = fixed_settings(model, trainer, optim, starts_anew=trains and not resume)
         resume_point = find_resume_point(folder, resume, settings)
         if optim is not None:
             stack.enter_context(lightning_internals.optimizers_from(model, partial(configure, optim, model)))
@@ -70,8 +77,11 @@ def finetune(
             stack.enter_context(lightning_internals.as_one_fit(data))
         stack.enter_context(lightning_internals.as_one_fit(model))
         stack.enter_context(lightning_internals.loading_stateless_optimizers(trainer))
+        stack.enter_context(lightning_internals.without_sigterm_polling(trainer))
+        if isinstance(model, CausalLM) and has_adapters(model.model):
+            stack.enter_context(lightning_internals.gathering_trained_weights_only(trainer))
         if find_batch_size and not resume_point:
-            memory.find_batch_size(model, data, trainer)
+            batch_size.find_batch_size(model, data, trainer)
         stages = _plan_stages(trains, _has_validation(model, data, trainer), is_resumed=bool(resume_point))
         run = Run(
             folder=folder,
@@ -79,6 +89,7 @@ def finetune(
             stages=stages,
             resumed_steps=resume_point.logged_steps if resume_point else None,
             exports_after=_export_stage(trainer, stages),
+            export_dtype=export_dtype,
         )
         stack.enter_context(wired(trainer, run, settings))
         _run_stages(model, data, trainer, run, resume_point.path if resume_point else None)
@@ -89,6 +100,7 @@ def _prepare_model(model: CausalLM, peft: LoRA | None, folder: Path, trains: boo
     if peft is not None:
         model.prepare_weights(peft)
     if trains:
+        check_has_adapters(model.model)
         check_exportable(model.model)
         check_exports(folder, has_adapters(model.model))
 

@@ -94,7 +94,7 @@ def _is_ours(path: Path, is_run: bool) -> bool:
     if path.name == "summary.json":
         return ownership.is_summary(path)
     if path.name == "predictions.jsonl":
-        return is_run and ownership.is_predictions(path, {"id", "prediction", "answers"})
+        return is_run and ownership.is_predictions(path)
     if path.name == "checkpoints" and not is_run:  # they are all that a resume needs
         return bool(saved_in(path)) and all(map(ownership.is_checkpoint, saved_in(path)))
     return is_run

@@ -1,10 +1,15 @@
 """What a recipe chooses from the machine."""
 
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch._functorch.config
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
 from lit_jit.jit.tuning.heap import keep_freed_memory
@@ -72,6 +77,26 @@ def make_strategy(name: str, ranks: int) -> Strategy | str:
         return "auto"
     # Buffers are constants of a language model, and broadcasting them would add a collective to every forward.
     return DDPStrategy(timeout=_PATIENCE, gradient_as_bucket_view=True, broadcast_buffers=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without Lightning's lines about the hardware and the run's end."""
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def bare_trainer(**options: Any) -> Trainer:  # noqa: ANN401  (the Trainer's)
+    """One that shows and writes nothing."""
+    with quietly():
+        return Trainer(
+            logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False, **options
+        )
 
 
 def tune_process() -> None:

@@ -1,20 +1,26 @@
-"""Memory: the peak, the message when it runs out, and the search for the largest batch that fits."""
+"""Memory: what a run should need, its peak, and what to try when it runs out."""
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import psutil
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities.memory import is_oom_error
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from transformers import PreTrainedConfig
 
-from lit_jit.data.order import OrderedDataModule
-from lit_jit.train.errors import OutOfMemory, RunError
+from lit_jit.data.sft_datamodule import SFTDataModule
+from lit_jit.lm import quantize, sharding
+from lit_jit.lm.causal_lm import CausalLM
+from lit_jit.lm.head import MOST_LOGITS
+from lit_jit.lm.internals import is_checkpointed
+from lit_jit.lm.lora import has_adapters
+from lit_jit.train.errors import OutOfMemory
 
-_LARGEST_BATCH = 8192  # where the number of rows is unknown
+_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_SCALES = 1.03  # of a quantized weight's bytes
 
 
 def peak_memory(device: torch.device) -> int:
@@ -29,58 +35,101 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one device, without what the libraries themselves take."""
+
+    weights: float
+    training: float  # gradients and the optimizer's state
+    activations: float
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.training + self.activations
+
+
+def activation_bytes(config: PreTrainedConfig, tokens: int, itemsize: int, checkpoints: bool) -> float:
+    """For a block like Llama's. It keeps about ten vectors of the model's width and four of its MLP's."""
+    width = config.hidden_size
+    layer = tokens * (10 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)) * itemsize
+    layers = getattr(config, "num_hidden_layers", 1)
+    kept = layers * tokens * width * itemsize + 2 * layer if checkpoints else layers * layer
+    return kept + 12 * min(tokens * config.vocab_size, MOST_LOGITS)
+
+
+def estimate(module: CausalLM, trainer: Trainer, tokens: int) -> Estimate:
+    model = module.model
+    shards = trainer.world_size if sharding.is_sharded(model) else 1
+    weights = [weight for weight in model.parameters() if not quantize.is_packed(weight)]
+    packed = sum(weight.nbytes for weight in model.parameters() if quantize.is_packed(weight))
+    sizes = {weight: weight.numel() * weight.dtype.itemsize / shards for weight in weights}
+    trained = [weight for weight in weights if weight.requires_grad]
+    optimizer = type(trainer.optimizers[0]).__name__ if trainer.optimizers else ""
+    state = 2 * sum(weight.numel() / shards if "8bit" in optimizer else sizes[weight] for weight in trained)
+    is_mixed = "mixed" in str(trainer.precision)
+    itemsize = 2 if is_mixed or module.weight_types.frozen_bf16 else 4
+    is_recomputed = is_checkpointed(model)
+    activations = activation_bytes(model.config.get_text_config(), tokens, itemsize, is_recomputed)
+    if is_mixed and shards == 1 and not is_recomputed:  # autocast's copies of the weights are kept for the backward
+        activations += sum(size / 2 for weight, size in sizes.items() if weight.dtype == torch.float32)
+    gradients = sum(sizes[weight] for weight in trained)
+    return Estimate(sum(sizes.values()) + _SCALES * packed, gradients + state * ("SGD" not in optimizer), activations)
+
+
+def describe(module: CausalLM, trainer: Trainer, tokens: int) -> str:
+    """The line before training. `tokens` are those of one batch."""
+    weights = list(module.model.parameters())
+    trained = [weight for weight in weights if weight.requires_grad]
+    frozen = {_type_name(weight) for weight in weights if not weight.requires_grad}
+    base = f", on a frozen base in {' and '.join(sorted(frozen, reverse=True))}" if frozen else ""
+    expected = estimate(module, trainer, tokens)
+    return (
+        f"Model: {sum(map(_count, trained)):,} of {sum(map(_count, weights)):,} parameters train in "
+        f"{_type_name(trained[0])}{base}; precision {trainer.precision}. "
+        f"Expected memory: {expected.total / 1e9:.1f} GB a device (weights {expected.weights / 1e9:.1f}, "
+        f"gradients and optimizer {expected.training / 1e9:.1f}, activations {expected.activations / 1e9:.1f})."
+    )
+
+
+def _count(weight: torch.Tensor) -> int:
+    state = getattr(weight, "quant_state", None)
+    return torch.Size(state.shape).numel() if state else weight.numel()
+
+
+def _type_name(weight: torch.Tensor) -> str:
+    return getattr(weight, "quant_type", None) or _NAMES.get(weight.dtype, str(weight.dtype).removeprefix("torch."))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or is_oom_error(error) or "out of memory" in str(error)
+
+
 @contextmanager
-def explained() -> Iterator[None]:
+def explained(model: LightningModule, data: LightningDataModule) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, MemoryError) and not is_oom_error(error) and "out of memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
+        first, *later = _remedies(model, data)
         raise OutOfMemory(
-            f"Out of memory ({str(error).partition('. ')[0][:200]}). Lower micro_batch_size or seq_length, set "
-            "activation_checkpointing=true, train adapters with --lora, or shard with strategy=fsdp. "
-            "global_batch_size keeps the step's size while micro_batch_size falls."
+            f"Out of memory ({str(error).partition('. ')[0][:200]}). Try {first} next. After that: {'; '.join(later)}."
         ) from error
 
 
-def find_batch_size(model: LightningModule, data: LightningDataModule, trainer: Trainer) -> None:
-    """Sets `data.micro_batch_size`, by Lightning's Tuner."""
-    if trainer.num_devices * trainer.num_nodes > 1:
-        raise RunError(
-            "find_batch_size runs on one device. Search there, then pass the micro_batch_size that it finds."
-        )
-    if not hasattr(data, "micro_batch_size"):
-        raise RunError("find_batch_size sets the datamodule's micro_batch_size, and this one has none. Add it.")
-    data.micro_batch_size = 1
-    rows = len(data.train_dataloader().dataset) if isinstance(data, OrderedDataModule) else _LARGEST_BATCH
-    with _memory_capped() if trainer.strategy.root_device.type == "cpu" else nullcontext():
-        Tuner(trainer).scale_batch_size(
-            model,
-            datamodule=data,
-            mode="binsearch",
-            init_val=1,
-            steps_per_trial=2,
-            batch_arg_name="micro_batch_size",
-            max_val=rows,
-        )
-    data.micro_batch_size = max(data.micro_batch_size, 1)
-    rank_zero_info(f"Using micro_batch_size={data.micro_batch_size}.")
-
-
-@contextmanager
-def _memory_capped() -> Iterator[None]:
-    """Linux kills a process that overdraws. Under a limit, the allocation fails instead and the search can go on."""
-    if sys.platform != "linux":
-        yield
-        return
-    import resource
-
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = psutil.Process().memory_info().data + int(0.9 * psutil.virtual_memory().available)
-    existing = [value for value in before if value > 0]
-    hard_limit = before[1]
-    resource.setrlimit(resource.RLIMIT_DATA, (min([limit, *existing]), hard_limit))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+def _remedies(model: LightningModule, data: LightningDataModule) -> Iterator[str]:
+    """Those that are left, from the one that changes the result least."""
+    resolved = data.resolved_settings() if isinstance(data, SFTDataModule) else {}
+    size = resolved.get("micro_batch_size", getattr(data, "micro_batch_size", None))
+    if size != 1:
+        smaller = f"micro_batch_size={size // 2}" if isinstance(size, int) else "a lower micro_batch_size"
+        yield f"{smaller} (global_batch_size keeps the step's size)"
+    if isinstance(model, CausalLM):
+        if not is_checkpointed(model.model):
+            yield "activation_checkpointing=true"
+        if not has_adapters(model.model):
+            yield "--lora" if model.weight_types.trains_bf16 else "--lora, or dtype=bf16 with optimizer=adam8bit"
+        if not quantize.is_quantized(model.model):
+            yield "quantize=nf4"
+    yield "a lower seq_length"
+    yield "more devices, with strategy=fsdp"

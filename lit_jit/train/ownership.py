@@ -20,10 +20,10 @@ def is_run(folder: Path) -> bool:
     return is_run_config(folder / "config.json") or is_summary(folder / "summary.json")
 
 
-def is_predictions(path: Path, keys: set[str]) -> bool:
+def is_predictions(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return all(json.loads(line).keys() == keys for line in file)
+            return all(json.loads(line).keys() == {"id", "prediction", "answers"} for line in file)
     except (OSError, ValueError, AttributeError):
         return False
 

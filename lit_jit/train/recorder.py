@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from typing_extensions import override
 
 from lit_jit.data.sft_datamodule import SFTDataModule, prepared_data_of
@@ -12,7 +13,10 @@ from lit_jit.jit.callback import JitTransform
 from lit_jit.jit.report import JitReport
 from lit_jit.lightning_internals import callbacks_of, datamodule_of, set_logger_step
 from lit_jit.lm.causal_lm import CausalLM
-from lit_jit.lm.export import Extras, export
+from lit_jit.lm.export import DTYPES, ExportSettings, Extras, export
+from lit_jit.lm.quantize import is_quantized
+from lit_jit.lm.sharding import is_sharded
+from lit_jit.train import memory
 from lit_jit.train.checkpointing.callback import Checkpoints
 from lit_jit.train.logging.curves import plot_curves
 from lit_jit.train.logging.metrics_file import MetricsFile
@@ -55,6 +59,10 @@ class Recorder(Callback):
         """By now everything that could refuse the resume has run, so the folder may be changed."""
         if self._run.is_in_first_stage:
             self._begin(trainer)
+        data = datamodule_of(trainer)
+        if isinstance(pl_module, CausalLM) and isinstance(data, SFTDataModule):
+            resolved = data.resolved_settings()
+            rank_zero_info(memory.describe(pl_module, trainer, resolved["seq_length"] * resolved["micro_batch_size"]))  # type: ignore[operator]
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -86,11 +94,29 @@ class Recorder(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run = self._run
         if run.stage is run.exports_after and isinstance(pl_module, CausalLM):
-            extras = Extras(pl_module.tokenizer, prepared_data_of(trainer))
-            export(pl_module.model, extras, run.folder, is_writer=trainer.is_global_zero)
+            self._export(trainer, pl_module)
         if run.stage is not Stage.BEFORE and trainer.is_global_zero:  # again after scoring, which adds its points
             plot_curves(run.folder)
         trainer.strategy.barrier()  # so that the folder is complete on whichever rank reads it next
+
+    def _export(self, trainer: Trainer, module: CausalLM) -> None:
+        model = module.model
+        is_narrow = module.weight_types.trains_bf16 or is_quantized(model)
+        name = self._run.export_dtype or ("bf16" if is_narrow else None)
+        computes_narrow = is_sharded(model) and trainer.precision == "bf16-mixed"
+        settings = ExportSettings(DTYPES[name] if name else None, computes_narrow)
+        device = module.device
+        module.to(trainer.strategy.root_device)  # Lightning has moved it to the host, where a forward pass is slow
+        try:
+            export(
+                model,
+                Extras(module.tokenizer, prepared_data_of(trainer)),
+                self._run.folder,
+                trainer.is_global_zero,
+                settings,
+            )
+        finally:
+            module.to(device)
 
     def _begin(self, trainer: Trainer) -> None:
         if not trainer.is_global_zero:

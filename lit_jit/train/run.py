@@ -45,6 +45,7 @@ class Run:
     stages: list[Stage]
     resumed_steps: int | None  # the logger's count in the checkpoint; None for a new run
     exports_after: Stage
+    export_dtype: str | None
     stage: Stage | None = None
 
     @property

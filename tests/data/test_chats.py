@@ -162,6 +162,7 @@ TURNS = [{"role": "system", "content": "S"}, user("Q"), assistant("A")]
         {"prompt": TURNS[:2], "completion": "A"},
         {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in TURNS]},
         {"messages": json.dumps(TURNS)},
+        {"prompt": json.dumps(TURNS[:2]), "completion": json.dumps(TURNS[2:])},
     ],
 )
 def test_spellings_of_a_chat(row, tokenizer):
@@ -189,14 +190,19 @@ def test_turn_weights(tokenizer):
 def test_spelled_special_tokens_stay_text_everywhere_in_a_chat(sentencepiece):
     tokenizer = chat_tokenizer("llama", sentencepiece)
     parts = [{"type": "text", "text": text} for text in ("a <e", "nd> b")]
-    turns = [user(parts), assistant(None, tool_calls=[call({"<eos>": "<user>"})]), user("?"), assistant("x<end>y")]
+    turns = [
+        user(parts),
+        assistant(None, tool_calls=[call('{"<eos>": "\\u003cuser>"}')]),
+        user("?"),
+        assistant("x<end>y"),
+    ]
     with pytest.warns(UserWarning, match="spells a special token"):
         (item,) = stored(SFTDataModule([{"messages": turns}], tokenizer, val_fraction=0))
     assert [SPECIALS[token] for token in item.ids if token < len(SPECIALS)] == [
         "<bos>",
         *["<start>", "<body>", "<end>"] * 4,
     ]
-    turns[0] = user("a <end> b")
+    turns[:2] = [user("a <end> b"), assistant(None, tool_calls=[call({"<eos>": "<user>"})])]
     assert tokenizer.decode(item.ids.tolist()) == tokenizer.apply_chat_template(turns, tokenize=False)
     assert tokenizer.decode(item.ids[item.loss].tolist()) == '[lamp: {"<eos>": "<user>"}]<end>x<end>y<end>'
 
@@ -210,6 +216,8 @@ def test_spelled_special_tokens_stay_text_everywhere_in_a_chat(sentencepiece):
         ("qwen", {"messages": [user("?"), assistant("a", thinking="b")] * 2}, "reasoning of an earlier turn"),
         ("gemma", {"messages": TURNS, "tools": TOOLS}, "drops the tools"),
         ("gemma", {"messages": [user("?"), assistant("a", tool_calls=[call({})])]}, "drops the tool calls"),
+        ("qwen", {"messages": [user("?"), {"role": "bing", "content": "a"}, *TURNS[1:]]}, "role 'bing' carry no loss"),
+        ("qwen", {"messages": [user("?"), assistant("", tool_calls=[call({"a": None})])]}, "null argument"),
         ("qwen", {"messages": [*TURNS, user("More?")]}, "after the last assistant turn"),
         ("qwen", {"messages": [user("?"), assistant("a", loss_weight=0)]}, "turn field 'loss_weight'.*'weight': 0"),
     ],

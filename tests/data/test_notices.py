@@ -156,7 +156,7 @@ def test_folder_line_and_named_splits(tmp_path, told, tokenizer):
     for name in ("train/blood_test.csv", "train/more.txt", "dev.csv", "test_sft-00000-of-00001.csv"):
         (tmp_path / "d" / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / "d" / name).write_text(f"prompt,completion\nq,{name}\n")
-    (tmp_path / "d/train/README.txt").write_text("About this data.\n")
+    (tmp_path / "d/train/README.txt").write_text("About this data.\n\nprompt,completion\nare,its columns\n")
     (tmp_path / "d/photo.png").write_bytes(b"")
     assert (
         "d: dev.csv (validation); test_sft-00000-of-00001.csv (test, not used here); "
@@ -167,6 +167,32 @@ def test_folder_line_and_named_splits(tmp_path, told, tokenizer):
         texts("d", tokenizer, split="tarin")
 
 
+def test_a_subfolder_of_named_splits_is_only_a_container(tmp_path, told):
+    (tmp_path / "d/training_data").mkdir(parents=True)
+    for name in ("train", "val"):
+        (tmp_path / f"d/training_data/{name}.jsonl").write_text(json.dumps(PAIR | {"prompt": name}))
+    assert "train.jsonl (train); training_data/val.jsonl (validation)" in told("d")[1]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": TURNS, "tools": "none", "functions": ["search"]},
+        {"messages": [TURNS[1], TURNS[2] | {"from": "agent7", "blob": b"x"}]},
+        {"instruction": "Q", "output": "A", "history": "[2021] edited"},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Not used")
+def test_other_content_under_a_known_name_is_only_unused(row, tokenizer):
+    assert texts([row], tokenizer, chat_template=True)[0][1] == "A<end>"
+
+
+def test_rows_with_answers_are_asked_as_they_were_trained(tokenizer):
+    row = {"instruction": "Q", "context": "C", "prompt": "P", "output": "A"}
+    (batch,) = SFTDataModule([row], tokenizer).predict_dataloader()
+    assert tokenizer.decode(batch["records"][0]["prompt"]) == "### Instruction:\nQ\n\n### Response:\n"
+
+
 def test_splits_of_a_data_set(tokenizer):
     names = ("train_sft", "test_sft", "train_gen", "test_gen")
     source = datasets.DatasetDict({name: datasets.Dataset.from_list([PAIR | {"completion": name}]) for name in names})
@@ -175,6 +201,7 @@ def test_splits_of_a_data_set(tokenizer):
     data = SFTDataModule(source, tokenizer, split="train_gen", val_split="test_sft")
     found = [tokenizer.decode(stored(data, role)[0].ids.tolist()) for role in ("train", "val")]
     assert found == ["atrain_gen<eos>", "atest_sft<eos>"]
+    assert [tokenizer.decode(batch["targets"]) for batch in data.test_dataloader()] == ["test_sft<eos>"]
 
 
 def test_the_hubs_advice_is_kept(monkeypatch):
@@ -191,10 +218,11 @@ def test_a_cell_is_no_header(tmp_path):
     with pytest.raises(DataError, match="the columns are 'question', 'answer', 'kind', which is no known layout"):
         read("a.csv")
     (tmp_path / "b.csv").write_text("review\ngood\ntext\nbad\n")
-    with pytest.warns(UserWarning, match=r"row 3 is the header, and the 2 line\(s\) above it were skipped"):
+    with pytest.raises(DataError, match="the columns are 'review'"):
         read("b.csv")
-    (tmp_path / "c.csv").write_text("Exported,today\n\nid,text\n1,one\n")
-    assert read("c.csv") == [{"prompt": "", "completion": "one"}]
+    for title in ("Exported,today\n\nn,", "Exported,today\nid,", "Export,2024\nn,", "Conversation,Support\nid,"):
+        (tmp_path / "c.csv").write_text(f"{title}text\n1,one\n")
+        assert read("c.csv") == [{"prompt": "", "completion": "one"}]
 
 
 def test_stray_quotes_and_a_titled_wrapper(tmp_path):
@@ -207,13 +235,13 @@ def test_stray_quotes_and_a_titled_wrapper(tmp_path):
 
 def test_workbook_formats_and_a_merged_column(tmp_path):
     book = openpyxl.Workbook()
-    for line in (["prompt", "completion"], ["a", 0.125], ["b", 3], ["c", 0.5]):
+    for line in (["prompt", "completion"], ["a", 0.125], ["b", 3], ["c", 0.5], ["d", 5]):
         book.active.append(line)
-    for cell, number_format in (("B2", "0.0 %"), ("B3", "[$€-2] 0.00"), ("B4", "0%")):
+    for cell, number_format in (("B2", "0.0 %"), ("B3", "[$€-2] 0.00"), ("B4", "0%"), ("B5", '0"%"')):
         book.active[cell].number_format = number_format
     book.save(tmp_path / "a.xlsx")
     with pytest.warns(UserWarning, match="is not applied") as caught:
-        assert [row["completion"] for row in read("a.xlsx")] == ["0.125", "3", "50%"]
+        assert [row["completion"] for row in read("a.xlsx")] == ["0.125", "3", "50%", "5%"]
     assert ["cell B2" in str(caught[0].message), "cell B3" in str(caught[1].message), len(caught)] == [True, True, 2]
     book.active.merged_cells.ranges.add(openpyxl.worksheet.cell_range.CellRange("D1:D1048576"))
     book.save(tmp_path / "b.xlsx")

@@ -115,4 +115,5 @@ def test_a_step_of_one_passage_keeps_its_weight():
 @pytest.mark.parametrize("prompts", [1, 2])
 def test_rows_leave_room_beyond_a_long_system_prompt(prompts):
     rows = [{"prompt": f"{n % prompts}{'s' * 3000}{n * 7919:010}", "completion": "abcd"} for n in range(1000)]
-    assert 10 <= len(SFTDataModule(rows, Letters(), val_fraction=0).train_dataloader()) <= 20
+    rows += [{"prompt": f"{n * 7919:06}"[::-1], "completion": ""} for n in range(1500 * (prompts - 1))]
+    assert 10 <= len(SFTDataModule(rows, Letters(), val_fraction=0).train_dataloader()) <= 22

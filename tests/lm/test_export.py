@@ -5,7 +5,7 @@ import json
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lit_jit import CausalLM, LoRA, ModelError, SFTDataModule, finetune, optim
 from lit_jit.lm import export_check
@@ -70,6 +70,10 @@ def test_run_that_trained_no_added_tokens_resumes_without_them(tmp_path):
 
     _, straight = tune(module(train_tokens=[]), "straight")
     tune(module(train_tokens=[]), steps=1, enable_checkpointing=True)
+    (path,) = saved_in(tmp_path / "run/checkpoints")
+    checkpoint = torch.load(path)
+    del checkpoint["lit_jit"]["settings"]["the checksum of the base weights"]  # as in 0.2.0
+    torch.save(checkpoint, path)
     assert tune(module(), resume=True, enable_checkpointing=True)[1] == pytest.approx(straight, abs=1e-6)
 
 
@@ -79,10 +83,10 @@ def test_a_difference_is_an_error_that_loses_nothing(from_disk, tmp_path, tokeni
     loaded = []
     monkeypatch.setattr(export_check, "_load", lambda *arguments: loaded.append(load(*arguments)) or loaded[-1])
     if from_disk:
-        monkeypatch.setattr(export_check, "_HELD_BYTES", 100_000)
+        monkeypatch.setattr(export_check, "_HELD_BYTES", 20_000)
     tune(CausalLM(tiny_model(num_hidden_layers=4), tokenizer), "sound", steps=1)
     held = sum(weight.nbytes for weight in loaded[0][0].parameters() if not weight.is_meta)
-    assert (held <= 100_000) == from_disk
+    assert (held <= 20_000) == from_disk
     model = tiny_model(num_hidden_layers=4)
     model.model.layers[3].mlp.register_forward_hook(lambda module, inputs, output: 1.2 * output)
     with pytest.raises(ModelError, match="not the one that was trained: its logits differ"):
@@ -97,6 +101,7 @@ def test_a_difference_is_an_error_that_loses_nothing(from_disk, tmp_path, tokeni
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "virtual tokens"),
         (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "virtual tokens"),
         (peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights="pissa"), "changes the base weights"),
+        (peft.LoraConfig(task_type="CAUSAL_LM", lora_bias=True), "no bias in the base"),
     ],
 )
 def test_adapters_that_cannot_be_exact_are_refused_before_the_first_step(config, message, tmp_path, tokenizer):
@@ -131,3 +136,39 @@ def test_end_marker_and_borrowed_template_go_with_the_model(tmp_path):
         generated = model.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :]
     assert tokenizer.decode(generated) == "yes<end>" and model.generation_config.eos_token_id == [0, 3]
     assert base.chat_template is None and module.model.generation_config.eos_token_id == 0
+
+
+def test_adapters_of_the_users_own(tmp_path, tokenizer):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
+    named = peft.get_peft_model(stored_model(tmp_path, tie_word_embeddings=True), config, adapter_name="mine")
+    run, scored = tune(CausalLM(named, tokenizer))
+    for model in (AutoModelForCausalLM.from_pretrained(run / "model"), CausalLM(run / "adapter").model.eval()):
+        assert own_loss(model, tokenizer, PAIRS).item() == pytest.approx(scored, abs=1e-4)
+    built_in = tiny_model()
+    built_in.add_adapter(config)
+    with pytest.raises(ModelError, match="transformers' own PEFT support"):
+        tune(CausalLM(built_in, tokenizer), "other")
+
+
+def test_a_lost_adapter_shows_on_a_bf16_base(tokenizer, monkeypatch):
+    def unmerged(layer, values, adapter):
+        return {"weight": values["base_layer.weight"]}
+
+    monkeypatch.setattr("lit_jit.lm.merge._merged", unmerged)
+    module = CausalLM(tiny_model(), tokenizer, peft=LoRA(4, frozen_bf16=True))
+    with pytest.raises(ModelError, match="logits differ"):
+        finetune(module, SFTDataModule(ROWS), trainer(max_epochs=5), optim=optim.pytorch_adam_with_flat_lr(3e-4))
+
+
+@pytest.mark.parametrize("start", ["from a config", "padded"])
+def test_a_random_start_does_not_keep_a_full_run_from_resuming(start, tmp_path, tokenizer):
+    stored_model(tmp_path)
+    for steps in (1, 2):
+        torch.manual_seed(steps)
+        if start == "padded":
+            model = AutoModelForCausalLM.from_pretrained("base")
+            model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=64)
+        else:
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("base"))
+        run, _ = tune(CausalLM(model, tokenizer), resume=True, steps=steps, enable_checkpointing=True)
+    assert json.loads((run / "summary.json").read_text())["examples"] == 2 * len(ROWS)

@@ -51,11 +51,25 @@ def job(
     compiled=False,
     fsdp=False,
     validate_every=None,
+    extra=(),
+    attention="auto",
     **options,
 ):
-    module = CausalLM(tiny_model(attention_dropout=dropout), tiny_tokenizer(), max_new_tokens=3, generate_in_fit=False)
+    module = CausalLM(
+        tiny_model(attention_dropout=dropout),
+        tiny_tokenizer(),
+        max_new_tokens=3,
+        generate_in_fit=False,
+        attention=attention,
+    )
     settings = {"seq_length": 160, "micro_batch_size": 1, "val_fraction": 0.2} | dict(data)
-    callbacks = [*callbacks, Steps(f"{folder}.steps"), Checkpoints(**dict(saving)), *([cheap()] if compiled else [])]
+    callbacks = [
+        *callbacks,
+        *extra,
+        Steps(f"{folder}.steps"),
+        Checkpoints(**dict(saving)),
+        *([cheap()] if compiled else []),
+    ]
     callbacks += [ValidateEvery(validate_every)] if validate_every else []
     options.setdefault("strategy", make_strategy("fsdp" if fsdp else "ddp", options.get("devices", 1)))
     runner = trainer(

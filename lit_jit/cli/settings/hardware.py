@@ -1,11 +1,13 @@
 """The devices and the precision."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Literal
 
 import fiddle as fdl
 
 from lit_jit.cli.settings.base import setting
+from lit_jit.train.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class HardwareSettings:
         precision: str = self.precision
         if precision == "auto":  # ONNX Runtime's CPU kernels have no bf16
             precision = "32-true" if jit == "onnxruntime" else hardware.choose_precision(accelerator)
+        if self.strategy == "fsdp" and precision == "16-mixed":  # Lightning cannot scale the loss of a sharded model
+            if self.precision != "auto":
+                raise RunError("strategy=fsdp cannot train in 16-mixed. Use bf16-mixed or 32-true, or strategy=ddp.")
+            warnings.warn(
+                "This GPU has no bf16, and strategy=fsdp cannot use fp16, so it trains in fp32.", stacklevel=2
+            )
+            precision = "32-true"
         return fdl.Config(
             Trainer,
             accelerator=accelerator,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lit_jit.cli.settings import RecipeSettings
 
-_ADAPTERS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "frozen_bf16")
+_ADAPTERS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_dora", "frozen_bf16")
 _VALIDATION = ("val_every_n_steps", "early_stopping_patience", "max_new_tokens")
 
 

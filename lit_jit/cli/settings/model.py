@@ -19,7 +19,10 @@ class ModelSettings:
     lora_alpha: float = setting(32, "the adapters' output is scaled by this over their rank")
     lora_dropout: float = setting(0.0, "on the adapters' input")
     lora_target_modules: str = setting("all-linear", "layer names, separated by commas")
+    lora_dora: bool = setting(False, "also train each output's magnitude (DoRA)")
     frozen_bf16: bool = setting(False, "keep the frozen base in bf16")
+    quantize: Literal["nf4"] | None = setting(None, "keep the frozen base in 4 bits (QLoRA); it implies --lora")
+    dtype: Literal["fp32", "bf16"] | None = setting(None, "bf16 trains 16-bit weights, with stochastic rounding")
     activation_checkpointing: bool = setting(False, "less memory, for a second forward pass")
     attention: Literal["auto", "tiled", "sdpa", "flex"] = setting("auto", "the kernel for packed rows")
     trust_remote_code: bool = setting(False, "run code that comes with the model")
@@ -34,11 +37,21 @@ class ModelSettings:
             activation_checkpointing=self.activation_checkpointing,
             attention=self.attention,
             trust_remote_code=self.trust_remote_code,
+            quantize=self.quantize,
+            dtype=self.dtype,
         )
 
     def _adapters(self, name: str) -> fdl.Config | None:
-        if not self.lora and not Path(name, "adapter_config.json").exists():
+        if not self.lora and not self.quantize and not Path(name, "adapter_config.json").exists():
             return None
         names = self.lora_target_modules
         targets = names if names == "all-linear" else names.split(",")
-        return fdl.Config(lit_jit.LoRA, self.lora_rank, self.lora_alpha, targets, self.lora_dropout, self.frozen_bf16)
+        return fdl.Config(
+            lit_jit.LoRA,
+            self.lora_rank,
+            self.lora_alpha,
+            targets,
+            self.lora_dropout,
+            self.frozen_bf16,
+            dora=self.lora_dora,
+        )

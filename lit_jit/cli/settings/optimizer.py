@@ -1,5 +1,6 @@
 """The optimizer and its schedule."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +14,7 @@ from lit_jit.cli.settings.base import setting
 class OptimizerSettings:
     """Optimizer"""
 
-    optimizer: Literal["adam", "sgd"] = setting("adam", "fused AdamW, or SGD")
+    optimizer: Literal["adam", "adam8bit", "sgd"] = setting("adam", "fused AdamW, AdamW with 8-bit state, or SGD")
     lr: float | None = setting(None, "the peak learning rate; none is 1e-4, or 1e-3 with adapters")
     schedule: Literal["cosine", "flat"] = setting("cosine", "of the learning rate")
     warmup_steps: float = setting(0.1, "below 1, a share of the run")
@@ -22,6 +23,8 @@ class OptimizerSettings:
     gradient_clip_val: float | None = setting(1.0, "the largest gradient norm")
 
     def optim(self, has_adapters: bool) -> fdl.Config:
+        if self.optimizer == "adam8bit":
+            return fdl.copy_with(dataclasses.replace(self, optimizer="adam").optim(has_adapters), optimizer="adam8bit")
         optim = lit_jit.optim
         default_lr = 1e-3 if has_adapters else 1e-4
         lr = default_lr if self.lr is None else self.lr

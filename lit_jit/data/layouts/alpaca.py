@@ -1,5 +1,6 @@
 """Alpaca's instruction, optional input and output, and Dolly's names for them."""
 
+import re
 from collections.abc import Collection
 
 from typing_extensions import override
@@ -29,7 +30,8 @@ class Alpaca(Layout):
 
     @override
     def fits(self, cells: Cells) -> bool:
-        is_dollys_question = not self.labelled and cells.has("context") and "context" not in self.input_columns
+        has_answer = self.labelled or cells.has(self.output_column)
+        is_dollys_question = not has_answer and cells.has("context") and "context" not in self.input_columns
         return super().fits(cells) and not is_dollys_question
 
     @override
@@ -69,7 +71,8 @@ def _earlier_turns(cells: Cells) -> list[Turn]:
     system = cells.text("system", optional=True) if isinstance(cells.values.get("system"), str) else ""
     turns = [Turn(role="system", content=system)] if system.strip() else []
     history = cells.values.get("history")
-    if not isinstance(history, list | tuple) and not (isinstance(history, str) and history.lstrip().startswith("[")):
+    is_list = isinstance(history, list | tuple) and all(not isinstance(item, str) for item in history[:1])
+    if not is_list and not (isinstance(history, str) and re.match(r"\s*\[\s*[][]", history)):
         return turns  # any other column of that name is reported as unused
     for exchange in map(unboxed, cells.structure("history")):  # type: ignore[arg-type]
         if not isinstance(exchange, list | tuple) or len(exchange) != 2:

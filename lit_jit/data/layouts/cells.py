@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Callable
 from functools import lru_cache
 
+import numpy as np
+
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, MAX_NESTING, DataError, too_deep, too_large
 from lit_jit.data.notices import Notices
 from lit_jit.data.sources.base import Number, Row, Value, column_key
@@ -122,7 +124,7 @@ class Cells:
         return self._typed(parse_cell(text, f"{self.where}, {column!r}"), column)
 
     def _typed(self, value: Value, column: str) -> Value:
-        value = unboxed(value)
+        value = value.item() if isinstance(value, np.generic) else unboxed(value)
         if isinstance(value, dict):
             return {self.as_text(key, column): self._typed(item, column) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -1,5 +1,6 @@
 """Conversations, rendered by a chat template, with loss on the assistant's turns."""
 
+import re
 from collections.abc import Collection
 
 from typing_extensions import override
@@ -8,6 +9,8 @@ from lit_jit.data.example import Example
 from lit_jit.data.layouts.base import Layout
 from lit_jit.data.layouts.cells import Cells
 from lit_jit.data.layouts.turns import read_conversation
+
+_OPENS_AS_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 
 
 class Chat(Layout):
@@ -57,12 +60,19 @@ class ChatPair(Layout):
 
 
 def has_turns(cells: Cells) -> bool:
-    sides = (cells.values.get("prompt"), cells.values.get("completion"))
-    return any(isinstance(side, list | tuple) and side and isinstance(side[0], dict) for side in sides)
+    """As JSON text only where every side is, since a completion may well be about turns."""
+    sides = [cells.values[column] for column in ("prompt", "completion") if cells.has(column)]
+    as_lists = any(isinstance(side, list | tuple) and side and isinstance(side[0], dict) for side in sides)
+    return as_lists or all(map(_is_json_of_turns, sides))
+
+
+def _is_json_of_turns(value: object) -> bool:
+    return isinstance(value, str) and bool(_OPENS_AS_TURNS.match(value))
 
 
 def _turns(cells: Cells, column: str, role: str) -> list[Cells]:
     value = cells.value(column)
-    if isinstance(value, list | tuple):
+    cells.notices.has_corrections |= _is_json_of_turns(value)
+    if isinstance(value, list | tuple) or _is_json_of_turns(value):
         return cells.children(column)
     return [cells.child({"role": role, "content": value}, column)]

@@ -1,7 +1,7 @@
 """Recognises each row's layout from its columns, and reads its example."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NoReturn
 
@@ -25,6 +25,10 @@ Read = tuple[Layout, Example]
 
 def _unescaped(text: str, where: str) -> str:
     return text
+
+
+def _fits_with_answer(layout: Layout, cells: Cells) -> bool:
+    return not isinstance(layout, Text) and replace(layout, labelled=True).fits(cells)
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,8 @@ class ExampleReader:
         by_columns = current or next((layout for layout in candidates if layout.takes(cells.values.keys())), None)
         if by_columns is None:
             self._refuse(candidates, cells)
+        if not self.labelled:  # rows that have their answers are asked in the layout that they would be trained in
+            candidates = sorted(candidates, key=lambda layout: not _fits_with_answer(layout, cells))
         fitting = next((layout for layout in candidates if layout.fits(cells)), by_columns)
         # A row that lacks its answer is a fault, though it has a `text` too.
         has_more = any(key != "text" and may_hold_content(key) for key in cells.filled_keys)

@@ -72,7 +72,7 @@ class Squad(Layout):
         example = Example(prompt, completion, group=context.strip() or prompt, answers=answers)
         if start >= 0:
             example.passage = (start, start + len(context))
-        answer = answers[0].removesuffix(GUARD) if answers else ""
+        answer = re.sub(rf"{GUARD}(?=\s*$)", "", answers[0]) if answers else ""
         if answer and answer in context:  # the stated offset only picks among the real occurrences
             places = [match.start() for match in re.finditer(re.escape(answer), context)]
             example.answer_start = min(places, key=lambda place: abs(place - (stated_start or 0)))

@@ -1,10 +1,13 @@
 """Reads a chat's turns from cells, in OpenAI's, transformers' or ShareGPT's spelling."""
 
 import json
+import re
+from contextlib import suppress
 
 from lit_jit.data.chat.conversation import REASONING_FIELDS, Conversation, Turn, function_of, with_function
 from lit_jit.data.errors import DataError
-from lit_jit.data.layouts.cells import Cells
+from lit_jit.data.escaping import GUARD
+from lit_jit.data.layouts.cells import Cells, unboxed
 
 _OTHER_ROLES = {
     "human": "user",
@@ -17,6 +20,8 @@ _OTHER_ROLES = {
     "function_response": "tool",
     "function": "tool",
 }
+_KNOWN_ROLES = {"assistant", "developer", "human", "ipython", "observation", "system", "tool", "user"}
+_OPENS_AS_OBJECTS = re.compile(r'\s*(\[\s*"?)?\{|\s*\[\s*\]')
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _THOUGHT_PARTS = ("thinking", "reasoning")
 # Arguments of `apply_chat_template` that would change what it returns.
@@ -25,8 +30,9 @@ _RESERVED = ("add_generation_prompt", "chat_template", "continue_final_message",
 
 def read_conversation(cells: Cells, turns: list[Cells], labelled: bool) -> Conversation:
     """`cells` is the row, which may hold a system prompt and tools beside its turns."""
-    roles = [turn.text("from" if turn.has("from") else "role").strip().lower() for turn in turns]
-    is_sharegpt = any(turn.has("from") for turn in turns)
+    columns = ["from" if turn.has("from") and not turn.has("role") else "role" for turn in turns]
+    roles = [turn.text(column).strip().lower() for turn, column in zip(turns, columns, strict=True)]
+    is_sharegpt = "from" in columns
     renames = _OTHER_ROLES if is_sharegpt or "assistant" not in roles else {"function": "tool"}
     conversation = Conversation([], [], _variables(cells, wraps_tools=is_sharegpt))
     if roles[:1] != ["system"] and (system := _system_prompt(cells)):
@@ -36,6 +42,10 @@ def read_conversation(cells: Cells, turns: list[Cells], labelled: bool) -> Conve
         role = renames.get(given_role, given_role)
         conversation.weights.append(_weight(turn) if role == "assistant" else 0.0)
         conversation.turns.append(_turn(turn, role, is_call=given_role == "function_call" and role == "assistant"))
+    for role in {turn["role"] for turn in conversation.turns} - _KNOWN_ROLES if labelled else ():
+        cells.notices.add(
+            f"Turns with the role {role!r} carry no loss. To train on them, call them 'assistant'", cells.where
+        )
     if labelled and not conversation.replies:
         raise DataError(f"{cells.where}: no turn has the role 'assistant', so there is nothing to learn. Add one.")
     if not labelled and not conversation.without_reply().turns:
@@ -74,8 +84,19 @@ def _turn(cells: Cells, role: str, is_call: bool) -> Turn:
     if calls:
         turn["tool_calls"] = calls
     cells.used.add("weight")
-    others = {name: cells.typed(key, parses=False) for key, name in cells.unused().items()}
-    return turn | others  # type: ignore[return-value]
+    return turn | _other_fields(cells)  # type: ignore[return-value]
+
+
+def _other_fields(cells: Cells) -> dict:
+    others: dict = {
+        name: "" for name in REASONING_FIELDS if cells.values.get(name) == ""
+    }  # some templates ask for these
+    for key, name in cells.unused().items():
+        try:
+            others[name] = cells.typed(key, parses=False)
+        except DataError:  # no template could write it
+            cells.notices.unused.turn_fields[name] = None
+    return others
 
 
 def _has_parts(content: object, role: str) -> bool:
@@ -103,6 +124,7 @@ def _parts(parts: list[Cells]) -> tuple[list[dict[str, str]] | str, list[dict]]:
                 f"{part.where} has the type {kind!r}, and only text can be trained on. "
                 "Remove that part, or write a call under the turn's 'tool_calls'."
             )
+        part.notices.unused.turn_fields.update(dict.fromkeys(part.unused().values()))
     return content or "", calls
 
 
@@ -114,23 +136,46 @@ def _calls(cells: Cells, column: str) -> list[dict]:
             raise DataError(f"{cells.where}: a tool call has no name. Give it a 'name' and 'arguments'.")
         if "arguments" not in function:  # Arrow cannot store an empty object
             call = with_function(call, arguments=function.get("parameters", {}))
+        call = _checked_arguments(call, cells, column)
         calls.append(call if column == "tool_calls" else _wrapped(call))
     return calls
 
 
+def _checked_arguments(call: dict, cells: Cells, column: str) -> dict:
+    arguments = function_of(call)["arguments"]
+    if isinstance(arguments, dict) and None in arguments.values():
+        cells.notices.add(
+            "A tool call has a null argument, and is trained so. pandas and Arrow add those of other rows; "
+            "store the arguments as JSON text to avoid that",
+            cells.where,
+        )
+    if isinstance(arguments, str) and "\\" in arguments:  # JSON's escapes can hide a special token's spelling
+        with suppress(DataError):
+            again = json.dumps(cells.parsed(arguments, column), ensure_ascii=False)
+            return with_function(call, arguments=again) if again.count(GUARD) > arguments.count(GUARD) else call
+    return call
+
+
 def _variables(cells: Cells, wraps_tools: bool) -> dict:
     variables: dict = {}
-    for switches in _objects(cells, "chat_template_kwargs"):
+    for switches in _objects_if_any(cells, "chat_template_kwargs"):
         variables |= switches
     if reserved := [name for name in variables if name in _RESERVED]:
         raise DataError(f"{cells.where}: chat_template_kwargs cannot set {reserved[0]!r}. Remove it.")
-    tools = [_wrapped(tool) if wraps_tools else tool for tool in _objects(cells, "tools")]
-    if tools := tools or [_wrapped(tool) for tool in _objects(cells, "functions")]:
+    tools = [_wrapped(tool) if wraps_tools else tool for tool in _objects_if_any(cells, "tools")]
+    if tools := tools or [_wrapped(tool) for tool in _objects_if_any(cells, "functions")]:
         variables["tools"] = tools
-    documents = cells.values.get("documents")
-    if isinstance(documents, list) and documents and isinstance(documents[0], dict):
-        variables["documents"] = cells.typed("documents")
+    if documents := _objects_if_any(cells, "documents"):
+        variables["documents"] = documents
     return variables
+
+
+def _objects_if_any(cells: Cells, column: str) -> list[dict]:
+    """A column of that name that holds something else is reported as unused."""
+    value = cells.values.get(column)
+    first = unboxed(value[0]) if isinstance(value, list | tuple) and value else value
+    holds_objects = isinstance(first, dict) or (isinstance(first, str) and _OPENS_AS_OBJECTS.match(first))
+    return _objects(cells, column) if holds_objects else []
 
 
 def _objects(cells: Cells, column: str) -> list[dict]:

@@ -80,6 +80,7 @@ def make_batch(
         shortest=min(lengths),
         longest=max(lengths),
         records=[example.record for example in examples if example.record],
+        prompt_slots=[_prompt_slot(*pair) for pair in zip(examples, slots, strict=True) if pair[0].record],
         seed=seed,
         scale=scale,
     )
@@ -94,6 +95,11 @@ def make_batch(
         batch["position_ids"] = _stacked([row.positions for row in laid])
         batch["ends"] = _stacked([row.ends for row in laid])
     return batch
+
+
+def _prompt_slot(example: StoredExample, slots: np.ndarray) -> int | None:
+    prompt = example.record["prompt"] if example.record else []
+    return int(slots[len(prompt) - 1]) if example.ids[: len(prompt)].tolist() == prompt else None
 
 
 @dataclass

@@ -54,10 +54,11 @@ class Packer:
         return sum(tree.tokens * len(tree.order) // self._distinct(tree) for tree in self._trees)
 
     def usual_prefix(self) -> int:
-        """The tokens that a typical example shares with another."""
+        """The length of the prefix in which a typical shared token lies."""
         if self.packing != "shared":
             return 0
-        return int(np.median(np.concatenate([tree.subtree(first_copies(tree)).common for tree in self._trees])))
+        common = np.sort(np.concatenate([tree.subtree(first_copies(tree)).common for tree in self._trees]))
+        return int(common[np.searchsorted(np.cumsum(common), common.sum() / 2)])
 
     def _distinct(self, tree: PrefixTree) -> int:
         return len(first_copies(tree)) if self.spreads_copies else len(tree.order)

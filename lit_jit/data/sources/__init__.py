@@ -44,7 +44,8 @@ class Sources:
         catalog = _open(self.source, options)
         if stage == "predict":
             return Selection({"predict": self._main(catalog, "predict", "test", "train", "val")}, [catalog])
-        if stage == "test" and (test := catalog.take("test", "test")):
+        has_one_test = self.val_split is None or len({p.names[0] for p in catalog.parts if p.role == "test"}) == 1
+        if stage == "test" and has_one_test and (test := catalog.take("test", "test")):
             return Selection({"test": test}, [catalog])
         selection = Selection({}, [catalog] if self.val_source is None else [catalog, _open(self.val_source, options)])
         splits = selection.splits

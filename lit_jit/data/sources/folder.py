@@ -8,7 +8,7 @@ from lit_jit.data.errors import DataError
 from lit_jit.data.sources.base import ReadOptions, column_key
 from lit_jit.data.sources.catalog import Catalog, Part
 from lit_jit.data.sources.files import file_format, read_file
-from lit_jit.data.sources.split import Split, role_of
+from lit_jit.data.sources.split import SPLIT_NAMES, Split, role_of
 
 _NOT_DATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json")
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+.*)?$")
@@ -28,14 +28,16 @@ def folder_catalog(folder: Path, options: ReadOptions) -> Catalog:
             texts.append(_part(path, relative))
         else:
             catalog.parts.append(_part(path, relative))
-    tables = [part for part in texts if _has_a_place(part, catalog.parts) and _is_table(part.content.files[0], options)]
+    is_alone = not catalog.parts
+    tables = [part for part in texts if _has_a_place(part, catalog.parts) and _is_table(part, options, is_alone)]
     catalog.skipped += [part.label for part in texts if part not in tables]
     catalog.parts += tables
     if not catalog.parts:
         raise DataError(
             f"{folder} holds no JSON, CSV, TSV, xlsx or Parquet file. Point to the folder or file with the data."
         )
-    catalog.has_corrections = bool(tables) or any(_file_contradicts_folder(part) for part in catalog.parts)
+    _rank_folders_first(catalog)
+    catalog.has_corrections |= bool(tables)
     if not any(part.role for part in catalog.parts):
         for part in catalog.parts:
             part.role = "train"
@@ -44,15 +46,29 @@ def folder_catalog(folder: Path, options: ReadOptions) -> Catalog:
 
 
 def _part(path: Path, relative: Path) -> Part:
+    """With the role that its own name gives, or else its nearest subfolder's."""
     stem = Path(relative.name.removesuffix(".gz")).stem
-    by_rank = [*reversed(relative.parts[:-1]), _SHARD_NUMBER.sub("", stem), stem]  # the nearest subfolder first
-    announcing = [name for name in by_rank if role_of(name)]
+    names = [_SHARD_NUMBER.sub("", stem), *reversed(relative.parts[:-1]), stem]
+    announcing = [name for name in names if role_of(name)]
     role = role_of(announcing[0]) if announcing else None
-    return Part(relative.as_posix(), (*announcing, *by_rank), role, Split(str(path), (path,)))
+    return Part(relative.as_posix(), (*announcing, *names), role, Split(str(path), (path,)))
 
 
-def _file_contradicts_folder(part: Part) -> bool:
-    return role_of(part.names[-1]) not in (None, part.role)
+def _rank_folders_first(catalog: Catalog) -> None:
+    """`train/blood_test.csv` is for training. A subfolder with both `train.csv` and `test.csv` is only a container."""
+    plain_roles: dict[Path, set[str | None]] = {}
+    for part in catalog.parts:
+        if part.role and part.names[0].lower() in SPLIT_NAMES[part.role]:
+            plain_roles.setdefault(Path(part.label).parent, set()).add(part.role)
+    for part in catalog.parts:
+        parent = Path(part.label).parent
+        announcing = [name for name in reversed(parent.parts) if role_of(name)]
+        if not announcing or len(plain_roles.get(parent, ())) > 1:
+            continue
+        role = role_of(announcing[0])
+        catalog.has_corrections |= role != part.role
+        part.role = role
+        part.names = (announcing[0], *(name for name in part.names if role_of(name) in (None, role)))
 
 
 def _has_a_place(text: Part, others: list[Part]) -> bool:
@@ -62,8 +78,12 @@ def _has_a_place(text: Part, others: list[Part]) -> bool:
     return not is_stray and not is_a_copy
 
 
-def _is_table(path: Path, options: ReadOptions) -> bool:
-    with suppress(DataError), closing(read_file(path, ReadOptions(options.is_header, options.encoding))) as rows:
+def _is_table(text: Part, options: ReadOptions, is_alone: bool) -> bool:
+    """Prose can have a line that passes for a header. Beside other data, a table starts with one of several columns."""
+    own = ReadOptions(options.is_header, options.encoding)
+    with suppress(DataError), closing(read_file(text.content.files[0], own)) as rows:
         first, _ = next(rows, ({}, ""))
-        return options.is_header([column_key(name) for name in first])
+        is_plain = len(first) > 1 and not own.notices.has_skipped_lines
+        is_readme = text.names[-1].lower().startswith(("readme", "licen"))
+        return options.is_header([column_key(name) for name in first]) and (is_plain or (is_alone and not is_readme))
     return False

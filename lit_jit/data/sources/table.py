@@ -9,11 +9,17 @@ from lit_jit.data.sources.base import PlacedRow, ReadOptions, column_key
 Line = tuple[list[str], str]  # cells, and their place
 
 HEADER_SEARCH = 30  # lines
+# Their cells hold JSON lists. Anywhere else such a word is a title.
+_LIST_COLUMNS = ("conversation", "conversations", "input_ids")
+_USUAL_COLUMNS = {"category", "date", "id", "index", "label", "meta", "source", "title", "url"}
 
 
 def find_header(lines: list[Line], options: ReadOptions) -> tuple[tuple[bool, int], int]:
     """How good the best header is, and its index. Failing the wanted columns, the widest line serves the message."""
     keys = [[column_key(cell) for cell in _filled(line)] for line in lines]
+    has_lists = any(cell.lstrip().startswith("[") for cells, _ in lines for cell in cells)
+    if not has_lists and any(options.is_header([name]) for name in _LIST_COLUMNS):
+        keys = [["title" if key in _LIST_COLUMNS else key for key in line] for line in keys]
     is_header = [options.is_header(line) and not _is_a_cell(keys, index, options) for index, line in enumerate(keys)]
     if not lines:
         return (False, 0), 0
@@ -27,11 +33,14 @@ def _is_a_cell(keys: list[list[str]], index: int, options: ReadOptions) -> bool:
     """One word, such as "text", makes no header in the middle of a table."""
     own = keys[index]
     before = [line for line in keys[:index] if line]
-    if not before or len(own) == 1 or not any(options.is_header([key]) for key in own):
+    others = [key for key in own if not options.is_header([key])]
+    if not before or len(others) == len(own) or options.is_header(others):
         return False
-    if options.is_header([key for key in own if not options.is_header([key])]):
-        return False
-    continues_a_table = bool(keys[index - 1]) and max(map(len, before)) >= len(own)
+    if len(own) == 1:  # one line above it may be a title
+        return index > 1 and all(len(line) == 1 for line in keys[index - 2 : index])
+    has_a_title = any(key[:1].isdigit() or key.endswith(":") for key in before[0])
+    is_usual = not _USUAL_COLUMNS.isdisjoint(others) or (has_a_title and len(before) == 1)
+    continues_a_table = bool(keys[index - 1]) and max(map(len, before)) >= len(own) and not is_usual
     is_alone_in_width = not any(len(line) == len(own) for line in keys[index + 1 :])
     return continues_a_table or (is_alone_in_width and any(map(options.is_header, before)))
 
@@ -41,6 +50,7 @@ def note_titles(lines: list[Line], header: int, options: ReadOptions) -> None:
     skipped = [line for line in lines[:header] if _filled(line)]
     if not skipped:
         return
+    options.notices.has_skipped_lines = True
     text = f"{lines[header][1]} is the header, and the {len(skipped)} line(s) above it were skipped."
     if sum(len(_filled(line)) >= len(_filled(lines[header])) for line in skipped) > 1:
         options.notices.add(f"{text} If they are data, name the first line's columns in the templates, or rename them.")

@@ -153,7 +153,8 @@ def _formatted(value: float, number_format: str) -> str:
     if not parts:
         return str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel keeps 15 digits
     places = len(parts["places"] or "")
-    number = Decimal(f"{abs(value):.15g}") * (100 if parts["after"] == "%" else 1)
+    is_percent = parts["after"] == "%" and not re.search(r'["\\]%', number_format)  # quoted, it is only a sign
+    number = Decimal(f"{abs(value):.15g}") * (100 if is_percent else 1)
     number = number.scaleb(places).to_integral_value(ROUND_HALF_UP).scaleb(-places)
     width = parts["whole"].count("0") + (places + 1 if places else 0)
     grouping = "," if "," in parts["whole"] else ""

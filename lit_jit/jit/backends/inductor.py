@@ -104,12 +104,25 @@ def uses_cuda_graphs(config: JitConfig) -> bool:
     )
 
 
+def _means_cuda_graphs(config: JitConfig, device: torch.device) -> bool:
+    """reduce-overhead counts on a CPU too, so that a smoke test there finds a conflict before the GPU run does."""
+    return uses_cuda_graphs(config) and (device.type == "cuda" or config.torch_kwargs.get("mode") == "reduce-overhead")
+
+
 def check_accumulation(config: JitConfig, accumulate: int, device: torch.device) -> None:
-    # reduce-overhead is refused on a CPU too, so that a smoke test there finds it before the GPU run does.
-    applies = device.type == "cuda" or config.torch_kwargs.get("mode") == "reduce-overhead"
-    if accumulate > 1 and applies and uses_cuda_graphs(config):
+    if accumulate > 1 and _means_cuda_graphs(config, device):
         raise JitConfigError(
             f"CUDA graphs (mode='reduce-overhead' or 'max-autotune') cannot be used with gradient accumulation "
             f"(accumulate_grad_batches={accumulate}): each replay overwrites the memory that holds the earlier "
             "batch's gradients. Use accumulate_grad_batches=1, the default mode, or 'max-autotune-no-cudagraphs'."
+        )
+
+
+def check_sharding(config: JitConfig, module: torch.nn.Module, device: torch.device) -> None:
+    from torch.distributed.fsdp import FSDPModule
+
+    if _means_cuda_graphs(config, device) and any(isinstance(part, FSDPModule) for part in module.modules()):
+        raise JitConfigError(
+            "CUDA graphs (mode='reduce-overhead' or 'max-autotune') cannot be used with FSDP2, which gathers each "
+            "block's weights at new addresses in every step. Use the default mode, or 'max-autotune-no-cudagraphs'."
         )

@@ -4,7 +4,9 @@ The model sees a batch as one long sequence with explicit positions. That lets `
 through the model's own head with its scale and soft cap. Only attention needs to know where rows begin and end.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -28,15 +30,19 @@ def tree_attention_on(model: PreTrainedModel) -> AbstractContextManager[None]:
     return attention_set_to(model, _NAME)
 
 
-def rehearse(tree: Tree, window: int) -> list[Tensor]:
-    """The tree's kernel on seeded inputs of one small head: its output, and the gradients of query, key and value."""
-    seeded = torch.randn(4, 1, 1, tree.ends.numel(), 16, generator=torch.Generator().manual_seed(0))
-    *inputs, direction = (tensor.to(tree.ends.device).requires_grad_() for tensor in seeded)
+def rehearse(tree: Tree, window: int, head_dim: int = 16, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    """The tree's kernel on seeded inputs of two heads: its output, and the gradients of query, key and value.
+
+    The inputs have few digits, so they are the same in every type.
+    """
+    seeded = torch.randn(4, 1, 2, tree.ends.numel(), head_dim, generator=torch.Generator().manual_seed(0))
+    query, key, value, direction = seeded.bfloat16().to(tree.ends.device, dtype)
+    inputs = [tensor.clone().requires_grad_() for tensor in (query, key[:, :1], value[:, :1])]
     query, key, value = inputs
     output = _attention(nn.Module(), query, key, value, None, tree=tree, sliding_window=window)[0]
     # Not `autograd.grad`: the callback compiles less in a model whose code names that.
     output.backward(direction.transpose(1, 2))
-    return [output.detach(), *(tensor.grad for tensor in inputs if tensor.grad is not None)]
+    return [output.detach(), *(torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in inputs)]
 
 
 def _attention(
@@ -63,7 +69,11 @@ def _attention(
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
     if isinstance(tree, Branches):
-        return _masked(query, key, value, tree.mask(window), dropout, scale, softcap), None
+        keys, values = tree.extended(key, value)
+        mask = tree.mask(window, query.shape[1] // key.shape[1], query.dtype)
+        return tree.from_grid(_masked(tree.to_grid(query, key.shape[1]), keys, values, mask, 0.0, scale, softcap)), None
+    if tree.recorded is not None:
+        tree.recorded.append((_in_rows(key, tree).clone(), _in_rows(value, tree).clone()))
     if tree.windows is not None:
         tree.windows.add(window)
     if tree.kernel == "tiled" and not dropout and not softcap:
@@ -72,11 +82,19 @@ def _attention(
     query, key, value = (_in_rows(tensor, tree) for tensor in (query, key, value))
     if tree.block_masks and not dropout:
         cap = (lambda score, *_: softcap * torch.tanh(score / softcap)) if softcap else None
-        output = flex_attention(query, key, value, cap, tree.block_masks[window], scale, enable_gqa=True)
+        is_as_it_is = torch.compiler.is_compiling() or not query.is_cuda
+        flex: Callable = flex_attention if is_as_it_is else _compiled_flex()  # type: ignore[assignment]
+        output = flex(query, key, value, cap, tree.block_masks[window], scale, enable_gqa=True)
         output = output.transpose(1, 2)
     else:
-        output = _masked(query, key, value, tree.mask(window), dropout, scale, softcap)
+        output = _masked(query, key, value, tree.mask(window, query.dtype), dropout, scale, softcap)
     return output.flatten(0, 1)[None].contiguous(), None
+
+
+@cache
+def _compiled_flex() -> Callable[..., Tensor]:
+    """For a block that runs eagerly, where FlexAttention would build all scores."""
+    return torch.compile(flex_attention)
 
 
 def _tokens_first(tensor: Tensor) -> Tensor:
@@ -104,5 +122,5 @@ def _masked(
         return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale).transpose(1, 2)
     scores = softcap * torch.tanh(query @ key.mT * (scale / softcap))
     wide = torch.promote_types(query.dtype, torch.float32)
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=wide)
+    weights = (scores + mask).softmax(-1, dtype=wide)
     return (F.dropout(weights.to(value.dtype), dropout) @ value).transpose(1, 2)

@@ -29,6 +29,11 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         with atomic_path(Path(path)) as partial, partial.open("wb") as file:
             torch.save(checkpoint, file)
 
+    @override
+    def load_checkpoint(self, path: str | Path, map_location: object = None, weights_only: bool | None = None) -> dict:
+        # Lightning's default is a function, with which torch cannot load an optimizer's 8-bit state.
+        return super().load_checkpoint(path, map_location or "cpu", weights_only)  # type: ignore[arg-type]
+
 
 def checkpoint_name(step: int) -> str:
     return f"step-{step:08d}.ckpt"

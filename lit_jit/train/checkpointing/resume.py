@@ -17,6 +17,8 @@ from lit_jit.lightning_internals import callbacks_of, restart_loader, settle_res
 from lit_jit.lm.causal_lm import CausalLM
 from lit_jit.lm.fingerprint import base_checksum
 from lit_jit.lm.lora import base_of, has_adapters
+from lit_jit.lm.quantize import is_quantized
+from lit_jit.lm.sharding import is_sharded
 from lit_jit.optim import OptimSpec, settings_of
 from lit_jit.train.checkpointing.files import newest_whole, read_checkpoint
 from lit_jit.train.errors import RunError
@@ -24,7 +26,7 @@ from lit_jit.train.folder import Resume
 
 
 def fixed_settings(
-    model: LightningModule, trainer: Trainer, optim: OptimSpec | None, resumes: bool
+    model: LightningModule, trainer: Trainer, optim: OptimSpec | None, starts_anew: bool
 ) -> formats.Settings:
     """The settings that may not change within a run. The datamodule guards its own."""
     settings: formats.Settings = {
@@ -36,7 +38,10 @@ def fixed_settings(
     }
     if isinstance(model, CausalLM):
         settings["model"] = base_of(model.model).name_or_path
-        settings[formats.BASE_CHECKSUM_KEY] = base_checksum(model.model, model.tokenizer, resumes)
+        if trainer.is_global_zero or is_sharded(model.model):  # the others need not read the whole of mapped files
+            settings[formats.BASE_CHECKSUM_KEY] = base_checksum(model.model, model.tokenizer, starts_anew)
+        settings["quantized"] = is_quantized(model.model)
+        settings["trained in bf16"] = model.trains_in_bf16()
         settings["lora"] = None
         if has_adapters(model.model):
             lora = model.model.active_peft_config
@@ -63,8 +68,11 @@ def find_resume_point(folder: Path, resume: Resume, settings: formats.Settings) 
     path, checkpoint = found
     saved = dict(checkpoint.get(formats.RUN_KEY, {}).get("settings", {}))
     checksum = saved.get(formats.BASE_CHECKSUM_KEY)
-    if checksum and checksum == settings.get(formats.BASE_CHECKSUM_KEY):
+    settings = {formats.BASE_CHECKSUM_KEY: checksum} | settings  # only the first rank compares it
+    if checksum and checksum == settings[formats.BASE_CHECKSUM_KEY]:
         del saved["model"]  # the same weights may have moved
+    if "lora" in saved:
+        saved = {"quantized": False, "trained in bf16": False} | saved  # as in 0.2.0
     refuse_changes(saved, settings)
     rank_zero_info(f"Resuming from {path}, after step {checkpoint['global_step']}.")
     counts = checkpoint.get("callbacks", {}).get(formats.MONITOR_KEY, {})

@@ -1,9 +1,13 @@
 """Lets SIGTERM and Ctrl-C wait for the end of a step, so that the run can save first. Elsewhere they do not wait."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from types import FrameType
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.multiprocessing import ProcessExitedException
 from typing_extensions import override
 
 from lit_jit.stopping import Handler, set_handler
@@ -57,6 +61,25 @@ def stop_other_ranks(trainer: Trainer) -> None:
     """Those that this process launched would wait for it in their next collective."""
     if trainer.strategy.launcher is not None:
         trainer.strategy.launcher.kill(signal.SIGTERM)
+
+
+@contextmanager
+def ending_with_spawned_ranks(trainer: Trainer) -> Iterator[None]:
+    """Under `ddp_spawn` this process only waits. It takes the ranks' status, and holds the folder until they end."""
+    try:
+        yield
+    except ProcessExitedException as error:
+        if error.exit_code - 128 not in (signal.SIGINT, signal.SIGTERM):
+            raise
+        raise SystemExit(error.exit_code) from None
+    except (SystemExit, KeyboardInterrupt):
+        launched = getattr(trainer.strategy.launcher, "procs", [])
+        spawned = [rank for rank in launched if isinstance(rank, BaseProcess) and rank.is_alive()]
+        for rank in spawned:
+            rank.terminate()
+        for rank in spawned:
+            rank.join()
+        raise
 
 
 def _exit(number: int, frame: FrameType | None) -> None:

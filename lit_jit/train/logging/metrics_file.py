@@ -94,6 +94,8 @@ def read_metrics(folder: Path) -> Table:
     """Also as a spreadsheet saves it: with a BOM, semicolons, decimal commas, or no line break at the end."""
     path = folder / "metrics.csv"
     data = path.read_bytes() if path.exists() else b""
+    if not data:
+        return {}
     text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252"]).unicode_markup or ""
     lines = [line for line in text.removeprefix("\ufeff").splitlines() if not line.startswith("sep=")]
     separator = max(",;\t", key="".join(lines[:1]).count)

@@ -1,0 +1,125 @@
+"""One validation, test or prediction on one rank: which examples are answered, and how they are scored."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from transformers import PreTrainedModel
+
+from lit_jit.data.batch import Batch, Record
+from lit_jit.data.errors import DataError
+from lit_jit.data.layouts import scoring_of
+from lit_jit.data.layouts.base import Metric
+from lit_jit.data.prepared import PreparedData
+from lit_jit.data.vocabulary import Tokenizer, Vocabulary
+from lit_jit.lm import sharding
+from lit_jit.lm.answering import Answering
+from lit_jit.lm.attention.tree import Tree
+from lit_jit.lm.decode import Prefill
+from lit_jit.lm.errors import ModelError
+from lit_jit.lm.evaluation import Evaluation, Tally
+from lit_jit.lm.export import stop_tokens
+from lit_jit.lm.objectives import Loss
+from lit_jit.lm.packing_check import PackingCheck
+
+
+@dataclass(frozen=True)
+class ScoringSettings:
+    metrics: dict[str, Metric]
+    max_new_tokens: int | None
+
+    @staticmethod
+    def of(metrics: Mapping[str, Metric] | Sequence[Metric] | None, max_new_tokens: int | None) -> "ScoringSettings":
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise ModelError(f"max_new_tokens is {max_new_tokens}. Give a number from 1 up.")
+        if not isinstance(metrics, Mapping):
+            metrics = {metric.__name__: metric for metric in metrics or ()}
+        return ScoringSettings(dict(metrics), max_new_tokens)
+
+
+@dataclass
+class Scorer:
+    model: PreTrainedModel
+    tokenizer: Tokenizer | None
+    data: PreparedData | None  # None where the Trainer was given loaders
+    packing_check: PackingCheck
+    settings: ScoringSettings
+    generates: bool
+    samples: int  # examples to answer although no metric needs them
+    avoids_fused_kernels: bool
+    _tally: Tally = field(default_factory=Tally)
+    _sampled: list[Record] = field(default_factory=list)
+    _has_questions: bool = False
+
+    def recording_kernel(self, batch: Batch) -> str | None:
+        """The kernel for a batch whose keys and values generation will want. None for any other batch."""
+        is_wanted = self.generates and "ends" in batch and any(map(self._metrics_for, batch["records"]))
+        return self._answering.kernel if is_wanted and self._answering.goes_on_from_rows else None
+
+    def add_batch(self, batch: Batch, loss: Loss, tree: Tree | None) -> None:
+        self._tally.add_batch(loss, batch["examples"])
+        if not self.generates:
+            return
+        prefill = None
+        if tree and tree.recorded:
+            tree.masks.clear()
+            prefill = Prefill(batch["input_ids"], tree)
+        for record, slot in zip(batch["records"], batch["prompt_slots"], strict=True):
+            if self._metrics_for(record):
+                self._answering.add(record, prefill, slot)
+                self._has_questions = True
+            elif record["answers"] and len(self._sampled) < self.samples and self._vocabulary.can_decode():
+                self._sampled.append(record)
+        if self._must_work:
+            self._answering.work(finishes=False)
+
+    def finish(self, ranks: int) -> Evaluation:
+        if self.generates and self._must_work:
+            self._answering.work(finishes=True)
+            for record, text in self._answering.answers():
+                self._tally.add_prediction(record, text, self._metrics_for(record))
+        if self.generates and self.samples:
+            # With the usual room only, since a model that does not stop would use all of it.
+            for record, text in _answered(self._sampled, self._new_answering(longest_answer=0)):
+                self._tally.add_prediction(record, text, {})
+        return self._tally.totals(ranks)
+
+    def predict(self, records: list[Record]) -> list[tuple[Record, str]]:
+        self._answering.more_stops = stop_tokens(self.model.generation_config)
+        return _answered(records, self._answering)
+
+    @property
+    def _must_work(self) -> bool:
+        """A sharded model needs every rank for any rank's answers."""
+        return self._has_questions or (sharding.is_sharded(self.model) and (self.data or self.tokenizer) is not None)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        if self.data:
+            return self.data.vocabulary
+        if self.tokenizer is None:
+            raise DataError("There is no tokenizer to generate with. Give one to CausalLM, or pass the datamodule.")
+        return Vocabulary(self.tokenizer)
+
+    @cached_property
+    def _answering(self) -> Answering:
+        return self._new_answering(self.data.prompt_format.longest_answer if self.data else 0)
+
+    def _new_answering(self, longest_answer: int) -> Answering:
+        support = self.packing_check.support
+        answering = Answering(self.model, self._vocabulary, support, self.settings.max_new_tokens, longest_answer)
+        answering.avoids_fused_kernels = self.avoids_fused_kernels
+        return answering
+
+    def _metrics_for(self, record: Record) -> dict[str, Metric]:
+        built_in = scoring_of(record["layout"]).metrics
+        if built_in and self._vocabulary.can_decode():
+            return {**built_in, **self.settings.metrics}
+        return self.settings.metrics
+
+
+def _answered(records: list[Record], answering: Answering) -> list[tuple[Record, str]]:
+    for record in records:
+        answering.add(record)
+    answering.work(finishes=True)
+    return answering.answers()
