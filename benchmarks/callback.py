@@ -17,7 +17,7 @@ from benchmarks.models import MODELS
 from benchmarks.process import environment
 from benchmarks.turns import Arena, Baton, Repeated, Result, Turns, endless_trainer
 from lit_jit import JitTransform
-from lit_jit.jit.tuning.heap import keep_freed_memory
+from lit_jit.heap import keep_freed_memory
 from lit_jit.train.hardware import choose_accelerator, choose_precision
 
 TUNED = "tune=True"

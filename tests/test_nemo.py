@@ -41,6 +41,7 @@ class Model(L.LightningModule, io.IOMixin, fn.FNMixin):
         return nn.functional.cross_entropy(self.module(input=batch["input_ids"])[:, :-1].mT, labels[:, 1:])
 
 
+@pytest.mark.full
 def test_script_with_only_its_imports_changed(tmp_path):
     datasets.Dataset.from_list(questions(40)).to_parquet(tmp_path / "squad/train.parquet")
     tokenizer, models = Characters(), []

@@ -15,7 +15,18 @@ MAY_IMPORT = {
     "train": {"lm", "data", "jit", "optim"},
     "cli": {"train", "lm", "data", "optim"},
 }
-SHARED = {"atomic", "errors", "extras", "formats", "lightning_internals", "matmuls", "protocols", "stopping", "swap"}
+SHARED = {
+    "atomic",
+    "errors",
+    "extras",
+    "formats",
+    "heap",
+    "lightning_internals",
+    "matmuls",
+    "protocols",
+    "stopping",
+    "swap",
+}
 MAY_IMPORT |= dict.fromkeys(sorted(SHARED), set())
 
 

@@ -50,6 +50,7 @@ def with_process_settings(arguments):
     assert torch._functorch.config.activation_memory_budget < 1
 
 
+@pytest.mark.full
 def test_inductor_under_the_recipes_process_settings(tiny, tmp_path):
     """In a process of its own, since they cannot be undone. Every other test switches them off."""
     arguments, folder = [*tiny, *SGD, "val_fraction=0"], tmp_path / "compiled"

@@ -82,7 +82,6 @@ def run(config: fdl.Buildable, saved: dict) -> object:
 
     if not is_leader():
         disable_progress_bar()
-    hardware.tune_process()
     torch.manual_seed(saved["settings"].get("seed", 0))  # adapters start from random values
     token = recipe_config.set(saved)
     try:
@@ -94,7 +93,9 @@ def run(config: fdl.Buildable, saved: dict) -> object:
         arguments = dict(fdl.ordered_arguments(config))
         if fdl.get_callable(config) is finetune and saved["settings"].get("strategy") == "fsdp":
             arguments["model"] = _mapped_until_sharded(arguments["model"])
-        return fdl.get_callable(config)(**_build(arguments))
+        built = _build(arguments)
+        hardware.tune_process()  # after loading, whose temporary blocks would otherwise be kept too
+        return fdl.get_callable(config)(**built)
     except MisconfigurationException as error:
         raise RunError(str(error)) from None
     finally:

@@ -159,11 +159,14 @@ class CausalLM(LightningModule):
         # Lightning drops the last step's gradients only after the forward pass, when memory is at its peak.
         if not self._step_average.has_begun:
             self.zero_grad()
+        if isinstance(batch, dict) and "sources" in batch:  # a subclass may have batches of its own
+            self._packing_check.check_batch(self.model, batch)
+            with self.trainer.precision_plugin.train_step_context():
+                self._kernels.check(self.model, batch, self._packing_check.support.windows, self.trainer)
 
     @override
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
         self._packing_check.check_batch(self.model, batch)
-        self._kernels.check(self.model, batch, self._packing_check.support.windows, attached_trainer(self))
         # Seeded by the batch's place in the run, dropout is the same after a resume.
         torch.manual_seed(batch["seed"])
         kernel = self._kernel(batch)

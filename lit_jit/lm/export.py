@@ -17,6 +17,7 @@ from lit_jit.atomic import atomic_path
 from lit_jit.data.prepared import PreparedData
 from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.data.vocabulary import Tokenizer
+from lit_jit.heap import release_freed_memory
 from lit_jit.lm import export_check, merge, sharding
 from lit_jit.lm.adapter_state import TOKEN_ROWS
 from lit_jit.lm.added_tokens import is_resized, name_of
@@ -62,9 +63,11 @@ def export(model: PreTrainedModel, extras: Extras, folder: Path, is_writer: bool
     """Every rank calls this, since shards must be gathered. The live model is left as it is."""
     dtype = settings.dtype or (torch.float32 if has_adapters(model) or sharding.is_sharded(model) else model.dtype)
     with torch.inference_mode(False), torch.random.fork_rng([]), _no_progress_bars():
+        release_freed_memory()
         expected = export_check.expected_of(model, is_rounded=dtype.itemsize < 4 or settings.computes_narrow)
         if has_adapters(model):
             _write_adapter(model, extras, folder, is_writer)
+        release_freed_memory()
         layers = merge.merged_layers(model, is_writer)
         if not is_writer:
             deque(layers, maxlen=0)

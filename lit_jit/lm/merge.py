@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lit_jit.heap import release_freed_memory
 from lit_jit.lm import quantize, sharding
 from lit_jit.lm.internals import build_from_config
 from lit_jit.lm.lora import base_of, has_adapters
@@ -50,6 +51,7 @@ def merged_layers(model: PreTrainedModel, is_writer: bool) -> Iterator[dict[str,
             continue
         if is_adapted:
             values = _merged(layer, values, model.active_adapter)
+            release_freed_memory()
         yield {f"{name}{key}": value for key, value in values.items()}
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_jit.extras import import_extra
+from lit_jit.heap import release_freed_memory
 from lit_jit.lm.errors import ModelError
 from lit_jit.swap import replaced
 
@@ -63,6 +64,7 @@ def quantize_layers(model: PreTrainedModel) -> None:
         packed.weight = bnb.nn.Params4bit(values, requires_grad=False, module=packed, **options).to(device)
         packed.bias = layer.bias
         model.set_submodule(name, packed)
+    release_freed_memory()
     model.is_loaded_in_4bit = True  # PEFT chooses its layers by this
 
 

@@ -9,6 +9,8 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lit_jit.heap import release_freed_memory
+
 _ONE_FILE_BYTES = 2_000_000_000
 _SHARD_BYTES = 400_000_000
 _BLOCK = re.compile(r".*?\.\d+\.")
@@ -53,6 +55,7 @@ class Shards:
         self._twin.save_pretrained(self._folder, state_dict=self._held, max_shard_size="1000GB")
         self._files.append((self._folder / "model.safetensors").rename(self._folder / f".{len(self._files)}.shard"))
         self._held = {}
+        release_freed_memory()
 
 
 def _block_of(name: str) -> str:

@@ -18,7 +18,7 @@ from lit_jit.swap import replaced
 # These refuse mixed types. Every other operator promotes by itself.
 _NEED_ONE_TYPE = {"addmm", "baddbmm", "bmm", "conv1d", "einsum", "layer_norm", "matmul", "mm", "rms_norm", "__matmul__"}
 _NEED_ONE_TYPE |= {"grouped_mm", "_grouped_mm", "index_add_", "scaled_dot_product_attention"}
-_ROWS_AT_ONCE = 8192  # of a weight, so that a large head is not copied whole
+_ROWS_AT_ONCE = 1024  # of a weight, so that a large head is not copied whole
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -26,7 +26,12 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    output = torch.cat([F.linear(_wide(input), _wide(part)) for part in weight.split(_ROWS_AT_ONCE)], dim=-1)
+    if weight.dtype.itemsize >= 4:
+        return F.linear(_wide(input), weight, bias)
+    output = input.new_empty(*input.shape[:-1], len(weight), dtype=torch.float32)
+    wide = torch.empty_like(weight[:_ROWS_AT_ONCE], dtype=torch.float32)  # one buffer, or the heap would fragment
+    for rows, result in zip(weight.split(_ROWS_AT_ONCE), output.split(_ROWS_AT_ONCE, dim=-1), strict=True):
+        result.copy_(F.linear(_wide(input), wide[: len(rows)].copy_(rows)))
     return output if bias is None else output + bias
 
 

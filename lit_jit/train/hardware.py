@@ -12,7 +12,7 @@ import torch._functorch.config
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
-from lit_jit.jit.tuning.heap import keep_freed_memory
+from lit_jit.heap import keep_freed_memory
 from lit_jit.train.errors import RunError
 
 # A rank with a cold cache compiles while the others wait for it in their first collective.

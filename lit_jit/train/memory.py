@@ -51,7 +51,8 @@ class Estimate:
 def activation_bytes(config: PreTrainedConfig, tokens: int, itemsize: int, checkpoints: bool) -> float:
     """For a block like Llama's. It keeps about ten vectors of the model's width and four of its MLP's."""
     width = config.hidden_size
-    layer = tokens * (10 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)) * itemsize
+    inner = getattr(config, "intermediate_size", None)
+    layer = tokens * (10 * width + 4 * (inner if isinstance(inner, int) else 4 * width)) * itemsize
     layers = getattr(config, "num_hidden_layers", 1)
     kept = layers * tokens * width * itemsize + 2 * layer if checkpoints else layers * layer
     return kept + 12 * min(tokens * config.vocab_size, MOST_LOGITS)

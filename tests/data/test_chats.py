@@ -12,7 +12,7 @@ from lit_jit import DataError, SFTDataModule, SquadDataModule
 from lit_jit.data.vocabulary import Vocabulary
 from tests.data.templates import FAMILIES, SPECIALS, chat_tokenizer
 from tests.data.test_layouts import LONG, stored, texts
-from tests.helpers import CHAT_TEMPLATE, questions, tiny_tokenizer
+from tests.helpers import CHAT_TEMPLATE, full, questions, tiny_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "lamp", "description": "Switch a lamp."}}]
 WORD = re.compile(r"[AU]\d+x")  # the assistant's, and everyone else's
@@ -96,7 +96,7 @@ def served_ids(row, tokenizer, family):
 
 
 @pytest.mark.filterwarnings("ignore:The chat template drops")
-@pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "no offsets"])
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece", full("no offsets")])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_ids_are_the_templates_and_loss_is_on_the_assistants_words(name, kind, tmp_path, monkeypatch):
     family = FAMILIES[name]

@@ -18,7 +18,7 @@ from lit_jit.train.logging.metrics_file import read_metrics
 from recipes.squad import squad
 from tests.data.templates import chat_tokenizer
 from tests.helpers import assert_same_state, full, questions, tiny_model, trainer
-from tests.train.jobs import ROWS, finish, forked, job, start, steps_run, wait_for, weights
+from tests.train.jobs import ROWS, finish, forked, free_port, job, start, steps_run, wait_for, weights
 
 FEW = ROWS[:8]
 
@@ -200,3 +200,19 @@ def test_changed_data_is_still_refused(tmp_path):
     with pytest.raises(DataError, match="checksum of the training data"):
         job(tmp_path / "run", rows=FEW * 3, max_steps=2, resume=True)
     assert steps_run(tmp_path / "run") == [1]
+
+
+def spawning(folder):
+    os.environ["MASTER_PORT"] = free_port()
+    job(folder, devices=2, strategy="ddp_fork", max_epochs=-1, max_steps=10**6, limit_val_batches=0)
+
+
+@pytest.mark.parametrize("number", [full(signal.SIGINT), full(signal.SIGTERM)])
+def test_spawned_ranks_end_before_their_folder_is_free(number, tmp_path):
+    parent = forked(spawning, tmp_path / "run")
+    wait_for(lambda: len(steps_run(tmp_path / "run")) > 2, [parent])
+    os.kill(parent.pid, number)
+    finish([parent], 128 + number)
+    steps = steps_run(tmp_path / "run")
+    time.sleep(1)
+    assert steps_run(tmp_path / "run") == steps and any(tmp_path.glob("run/checkpoints/*.ckpt"))

@@ -82,12 +82,12 @@ def _loss_mask(cells: Cells, ids: np.ndarray) -> np.ndarray:
 def _numbers(cells: Cells, column: str, count: int | None) -> np.ndarray:
     value = cells.structure(column)
     try:
-        numbers = np.array(value, np.int32)
-        is_whole = numbers.ndim == 1 and np.array_equal(numbers, np.array(value, np.float64))
+        numbers = np.array(value, np.float64)
+        is_whole = numbers.ndim == 1 and bool(np.all((numbers == numbers.round()) & (np.abs(numbers) < 2**31)))
     except (TypeError, ValueError, OverflowError):
         is_whole = False
     if not is_whole:
         raise DataError(f"{cells.where}: {column!r} must be a list of whole numbers. Mend or rename it.")
     if count is not None and len(numbers) != count:
         raise DataError(f"{cells.where}: {column!r} has {len(numbers)} entries for {count} ids. Give one for each.")
-    return numbers
+    return numbers.astype(np.int32)

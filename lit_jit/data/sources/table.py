@@ -36,8 +36,8 @@ def _is_a_cell(keys: list[list[str]], index: int, options: ReadOptions) -> bool:
     others = [key for key in own if not options.is_header([key])]
     if not before or len(others) == len(own) or options.is_header(others):
         return False
-    if len(own) == 1:  # one line above it may be a title
-        return index > 1 and all(len(line) == 1 for line in keys[index - 2 : index])
+    if len(own) == 1:  # a title is one line, or has more than a word
+        return index > 1 and all(len(line) == 1 and line[0].isalpha() for line in keys[index - 2 : index])
     has_a_title = any(key[:1].isdigit() or key.endswith(":") for key in before[0])
     is_usual = not _USUAL_COLUMNS.isdisjoint(others) or (has_a_title and len(before) == 1)
     continues_a_table = bool(keys[index - 1]) and max(map(len, before)) >= len(own) and not is_usual

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from lightning.pytorch import Trainer
 
-from lit_jit.jit.tuning.heap import keep_freed_memory
+from lit_jit.heap import keep_freed_memory
 
 
 class Aid:

@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lit_jit.heap import can_keep_freed_memory
 from lit_jit.jit import dynamo, select
 from lit_jit.jit.config import JitConfig, backend_name
 from lit_jit.jit.random_state import RandomState
 from lit_jit.jit.step_code import read_habits
-from lit_jit.jit.tuning.heap import can_keep_freed_memory
 from lit_jit.jit.tuning.layout import convolutional_networks
 from lit_jit.jit.tuning.optimizer import can_fuse
 from lit_jit.lightning_internals import callbacks_of

@@ -17,3 +17,9 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MOST_MAPPINGS, 0)
         libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    """Between phases whose blocks have other sizes, so that one's leftovers do not add to the next one's peak."""
+    if can_keep_freed_memory():
+        ctypes.CDLL(None).malloc_trim(0)
