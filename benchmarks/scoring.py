@@ -15,7 +15,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 def serve(data: str, model: str, precision: str) -> None:
