@@ -99,6 +99,7 @@ class CausalLM(LightningModule):
         self._packing_check = PackingCheck()
         self._step_average = StepAverage()
         self._scorer: Scorer | None = None
+        self._has_run = False
         self._latest_batch: tuple[Batch, str] | None = None  # of training, with its kernel
 
     def prepare_weights(self, peft: LoRA | None, unmaps: bool = False) -> None:
@@ -153,6 +154,7 @@ class CausalLM(LightningModule):
         settle_resumed_loop(self.trainer)
         check_updates(self.model, self.trainer)
         self._step_average = StepAverage()
+        self._has_run = True
 
     @override
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
@@ -205,13 +207,15 @@ class CausalLM(LightningModule):
     def validation_step(self, batch: Batch, batch_idx: int = 0) -> None:
         self._packing_check.check_batch(self.model, batch)
         scorer = self._scorer = self._scorer or self._new_scorer(generates=True)
-        recording_kernel = scorer.recording_kernel(batch)
+        # A recording pass is eager. A module's first pass is never one, so that a run that only scores compiles too.
+        recording_kernel = scorer.recording_kernel(batch) if self._has_run else None
         kernel = recording_kernel or self._kernel(batch)
         tree = self._tree(batch, kernel)
         if tree and recording_kernel:  # generation goes on from this pass
             tree.recorded = []
         with generating(kernel) if recording_kernel else nullcontext():
             loss = self._objective_loss(batch, tree, kernel)
+        self._has_run = True
         scorer.add_batch(batch, loss, tree)
 
     @override

@@ -18,6 +18,7 @@ from lit_jit.lm.forward import tree_forward
 
 Ids = list[int]
 _SLOT_MULTIPLE = 256
+_WIDTH_MULTIPLE = 4
 _PREFILL_LENGTH = 1024  # of a row, unless a prompt needs more
 
 
@@ -133,7 +134,7 @@ class Decoder:
         self._next_positions[questions] += 1
         self._positions[in_rows, in_slots] = positions
         self._seen[questions, in_slots] = True
-        width = 1 << (max(counts.values()) - 1).bit_length()
+        width = _coarse(math.ceil(max(counts.values()) / _WIDTH_MULTIPLE)) * _WIDTH_MULTIPLE
         branches = Branches(self._layers, in_rows, in_places, in_slots, width, self._seen[questions], self._positions)
         all_slots = torch.arange(len(active), device=ids.device)
         return tree_forward(self._model, ids, positions, branches, all_slots).logits[0]

@@ -52,16 +52,8 @@ class Scorer:
     _has_questions: bool = False
 
     def recording_kernel(self, batch: Batch) -> str | None:
-        """The kernel for a batch whose keys and values generation will want. None for any other batch.
-
-        Such a pass is eager. The first batch is never one, so that a fault in the compiled blocks still shows.
-        """
-        is_wanted = (
-            self.generates
-            and self._tally.examples > 0
-            and "ends" in batch
-            and any(map(self._metrics_for, batch["records"]))
-        )
+        """The kernel for a batch whose keys and values generation will want. None for any other batch."""
+        is_wanted = self.generates and "ends" in batch and any(map(self._metrics_for, batch["records"]))
         return self._answering.kernel if is_wanted and self._answering.goes_on_from_rows else None
 
     def add_batch(self, batch: Batch, loss: Loss, tree: Tree | None) -> None:
