@@ -91,10 +91,15 @@ def run(config: fdl.Buildable, saved: dict) -> object:
                 pass
         # The outermost call is made directly: fiddle would add its own lines to any message.
         arguments = dict(fdl.ordered_arguments(config))
-        if fdl.get_callable(config) is finetune and saved["settings"].get("strategy") == "fsdp":
+        shards = fdl.get_callable(config) is finetune and saved["settings"].get("strategy") == "fsdp"
+        if shards:
             arguments["model"] = _mapped_until_sharded(arguments["model"])
         built = _build(arguments)
-        hardware.tune_process()  # after loading, whose temporary blocks would otherwise be kept too
+        # After loading, whose temporary blocks would otherwise be kept too.
+        if shards:  # its buffers for gathering fragment a heap that is kept
+            hardware.tune_process(keeps_memory=False)
+        else:
+            hardware.tune_process()
         return fdl.get_callable(config)(**built)
     except MisconfigurationException as error:
         raise RunError(str(error)) from None

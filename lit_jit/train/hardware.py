@@ -99,13 +99,14 @@ def bare_trainer(**options: Any) -> Trainer:  # noqa: ANN401  (the Trainer's)
         )
 
 
-def tune_process() -> None:
+def tune_process(keeps_memory: bool = True) -> None:
     """Process-wide settings, for a process that is ours: a recipe's, never a library caller's."""
     if torch.cuda.is_available():
         torch.set_float32_matmul_precision("high")  # TF32
         return
     _recompute_pointwise()
-    keep_freed_memory()
+    if keeps_memory:
+        keep_freed_memory()
 
 
 def _recompute_pointwise() -> None:

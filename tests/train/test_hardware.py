@@ -3,6 +3,7 @@ import torch
 from lit_jit import SquadDataModule
 from lit_jit.lm.attention.tree import Tree
 from lit_jit.lm.forward import batch_loss
+from lit_jit.lm.head import Head
 from lit_jit.lm.objectives import CrossEntropy
 from lit_jit.train.hardware import _recompute_pointwise
 from tests.helpers import flat_gradient, questions, tiny_model
@@ -21,7 +22,7 @@ def step(tokenizer):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         loss = batch_loss(
-            model, CrossEntropy(), batch, Tree(batch["ends"], batch["position_ids"], "tiled"), False
+            model, CrossEntropy(), batch, Tree(batch["ends"], batch["position_ids"], "tiled"), Head(), False
         ).total
     with torch.profiler.profile() as profile:
         loss.backward()
