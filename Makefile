@@ -5,7 +5,7 @@ MARKS ?= not full
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: run test test-all lint smoke bench bench-callback gpu-check test-torch
+.PHONY: run test test-all lint smoke bench bench-dpo bench-callback gpu-check test-torch
 
 run: $(READY)
 	$(BIN)/python -m recipes.squad --data sample $(ARGS)
@@ -25,11 +25,13 @@ lint: $(READY)
 smoke: $(READY)
 	$(BIN)/python -m recipes.smoke $(ARGS)
 
-# TRL goes to a folder of its own, since only the benchmark needs it.
-bench: $(READY)
-	@test -n "$(DATA)" || { echo "Give the data: make bench DATA=xquad.en.json"; exit 2; }
+# TRL goes to a folder of its own, since only these benchmarks need it.
+bench: MODULE = compare
+bench-dpo: MODULE = dpo
+bench bench-dpo: $(READY)
+	@test -n "$(DATA)" || { echo "Give the data: make $@ DATA=xquad.en.json"; exit 2; }
 	test -d $(VENV)/trl || $(BIN)/pip install --quiet --no-deps --target $(VENV)/trl 'trl==1.20.0'
-	PYTHONPATH=$(VENV)/trl $(BIN)/python -m benchmarks.compare "$(DATA)" $(ARGS)
+	PYTHONPATH=$(VENV)/trl $(BIN)/python -m benchmarks.$(MODULE) "$(DATA)" $(ARGS)
 
 bench-callback: $(READY)
 	$(BIN)/python -m benchmarks.callback $(ARGS)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lit_jit.cli.main import run_recipe
     from lit_jit.data.errors import DataError
     from lit_jit.data.hf_datamodule import HFDatasetDataModule
+    from lit_jit.data.mix import Mix
     from lit_jit.data.sample import sample_path
     from lit_jit.data.sft_datamodule import SFTDataModule, SquadDataModule
     from lit_jit.errors import LitJitError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from lit_jit.lm.causal_lm import CausalLM
     from lit_jit.lm.errors import ModelError
     from lit_jit.lm.lora import LoRA
+    from lit_jit.lm.objectives import DPO, CrossEntropy, Objective
     from lit_jit.train.checkpointing.callback import Checkpoints
     from lit_jit.train.errors import RunError
     from lit_jit.train.finetune import finetune
@@ -27,6 +29,8 @@ __all__ = [
     "CausalLM",
     "Checkpoints",
     "CompileError",
+    "CrossEntropy",
+    "DPO",
     "DataError",
     "HFDatasetDataModule",
     "JitConfig",
@@ -34,7 +38,9 @@ __all__ = [
     "JitTransform",
     "LitJitError",
     "LoRA",
+    "Mix",
     "ModelError",
+    "Objective",
     "RunError",
     "SFTDataModule",
     "SquadDataModule",
@@ -50,6 +56,8 @@ _HOMES = {
     "CausalLM": "lm.causal_lm",
     "Checkpoints": "train.checkpointing.callback",
     "CompileError": "jit.errors",
+    "CrossEntropy": "lm.objectives",
+    "DPO": "lm.objectives",
     "DataError": "data.errors",
     "HFDatasetDataModule": "data.hf_datamodule",
     "JitConfig": "jit.config",
@@ -57,7 +65,9 @@ _HOMES = {
     "JitTransform": "jit.callback",
     "LitJitError": "errors",
     "LoRA": "lm.lora",
+    "Mix": "data.mix",
     "ModelError": "lm.errors",
+    "Objective": "lm.objectives",
     "RunError": "train.errors",
     "SFTDataModule": "data.sft_datamodule",
     "SquadDataModule": "data.sft_datamodule",

@@ -46,8 +46,9 @@ def epoch_is_done(trainer: Trainer) -> bool:
 def data_position(trainer: Trainer) -> tuple[int, int]:
     """The epoch of the next batch, and how many of that epoch's batches are done."""
     epoch = max(_current(trainer.fit_loop.epoch_progress).started - 1, 0)
-    done = _current(trainer.fit_loop.epoch_loop.batch_progress).processed
-    if done and done >= trainer.num_training_batches:
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    done = _current(batches).processed
+    if done and (done >= trainer.num_training_batches or batches.is_last_batch):  # a stream has no length
         return epoch + 1, 0
     return epoch, done
 

@@ -89,7 +89,9 @@ class _Optimizer:
             return optimizer
         total = module.trainer.estimated_stepping_batches
         if not 0 <= total < math.inf:
-            raise ValueError("A cosine schedule needs to know the end of the run. Set max_steps or max_epochs.")
+            raise ValueError(
+                "A cosine schedule needs the end of the run. Set max_steps, or max_epochs but for a stream."
+            )
         warmup = round(self.warmup_steps * total if self.warmup_steps < 1 else self.warmup_steps)
         floor = 0.1 if self.min_lr is None else self.min_lr / (self.lr or 1)
 

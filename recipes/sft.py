@@ -8,8 +8,8 @@ import lit_jit
 def sft(
     *,
     model: str = "HuggingFaceTB/SmolLM2-135M",
-    data: str,
-    val_data: str | None = None,
+    data: str | list[str],
+    val_data: str | list[str] | None = None,
     prompt: str | None = None,
     completion: str | None = None,
     **settings: object,

@@ -8,8 +8,8 @@ import lit_jit
 def squad(
     *,
     model: str = "HuggingFaceTB/SmolLM2-135M",
-    data: str = "rajpurkar/squad",
-    val_data: str | None = None,
+    data: str | list[str] = "rajpurkar/squad",
+    val_data: str | list[str] | None = None,
     **settings: object,
 ) -> fdl.Config:
     """Fine-tune a language model to answer SQuAD questions, and score it before and after."""

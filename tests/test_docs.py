@@ -35,6 +35,8 @@ def test_commands(page, saved, tmp_path):
     (tmp_path / "questions.csv").write_text("question,answer\nWhy?,So.\nHow?,Thus.\n")
     turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    pair = {"prompt": "Why?", "chosen": " So.", "rejected": " No."}
+    (tmp_path / "pairs.jsonl").write_text(json.dumps(pair))
     for line in "".join(blocks(page, "bash")).splitlines():
         words = shlex.split(re.sub(r"(HuggingFaceTB|meta-llama)/[\w-]+", str(saved / "model"), line), comments=True)
         if words[0] == "make":  # expanded only: run, they would install packages or start this test again

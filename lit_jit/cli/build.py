@@ -15,6 +15,7 @@ import lit_jit
 from lit_jit.cli.keys import Values
 from lit_jit.cli.output import json_line, print_text
 from lit_jit.data.errors import DataError
+from lit_jit.data.needs import ModelNeeds
 from lit_jit.train import hardware
 from lit_jit.train.errors import RunError
 
@@ -61,6 +62,9 @@ def preview(config: fdl.Buildable, count: int, values: Values) -> None:
     data = _build(config.data) if hasattr(config, "data") else None
     if data is None or not hasattr(data, "preview"):
         raise RunError("This recipe has no SFTDataModule, so there is nothing to preview.")
+    objective = getattr(getattr(config, "model", None), "objective", None)
+    if isinstance(data, lit_jit.SFTDataModule) and objective is not None:
+        data.model_needs = ModelNeeds(pairs=_build(objective).takes_pairs)
     has_segments = "segments" in inspect.signature(data.preview).parameters  # a user's own may not
     try:
         if data.tokenizer is None and values.get("model"):

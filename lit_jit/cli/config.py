@@ -8,6 +8,7 @@ import fiddle as fdl
 import lit_jit
 from lit_jit.cli.settings import RecipeSettings, flat_parameters
 from lit_jit.cli.settings.idle import idle_settings
+from lit_jit.train.errors import RunError
 
 
 def finetune_config(model: str, datamodule: fdl.Config, **settings: object) -> fdl.Config:
@@ -19,6 +20,8 @@ def finetune_config(model: str, datamodule: fdl.Config, **settings: object) -> f
     """
     _SIGNATURE.bind(model, datamodule, **settings)  # an unknown keyword is a TypeError, as for any function
     groups = RecipeSettings.from_flat(settings)
+    if groups.data.streaming and groups.run.max_steps is None and groups.run.epochs != 0:
+        raise RunError("A stream has no known length, so streaming=true needs --max-steps. Add it.")
     trainer = groups.hardware.trainer(groups.compiler.jit)
     on_cpu = trainer.accelerator == "cpu"
     micro_batch_size, accumulation = groups.data.batch_sizes(on_cpu, ranks=trainer.devices * trainer.num_nodes)
@@ -56,7 +59,9 @@ def _with_settings(datamodule: fdl.Config, groups: RecipeSettings, micro_batch_s
         "eval_examples": groups.validation.examples_to_score(groups.run.max_steps),
     }
     already_set = fdl.ordered_arguments(datamodule)
-    return fdl.copy_with(datamodule, **{name: value for name, value in arguments.items() if name not in already_set})
+    arguments = {name: value for name, value in arguments.items() if name not in already_set}
+    arguments |= groups.data.sources(getattr(datamodule, "source", None), already_set.get("val_source"))
+    return fdl.copy_with(datamodule, **arguments)
 
 
 def _flat_signature() -> inspect.Signature:

@@ -1,4 +1,4 @@
-"""A recipe's flat, typed keys: from its signature, with values from the command line and from a saved config."""
+"""A recipe's flat, typed keys: from its signature, and the values that each admits."""
 
 import difflib
 import inspect
@@ -9,16 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
-from lit_jit import formats
 from lit_jit.cli.settings import flat_parameters
 from lit_jit.train.errors import RunError
-from lit_jit.train.json_files import read_json
 
 Keys = dict[str, inspect.Parameter]
-Value = str | int | float | bool | Path | None
+Value = str | int | float | bool | Path | list[str] | None
 Values = dict[str, Value]
 
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
 
 def keys_of(recipe: Callable) -> Keys:
@@ -49,50 +47,41 @@ def choices(key: inspect.Parameter) -> list:
 
 
 def spell(key: inspect.Parameter) -> str:
-    names = ["none" if item is types.NoneType else getattr(item, "__name__", str(item)) for item in choices(key)]
+    options = [item for item in choices(key) if item != list[str]]
+    names = ["none" if item is types.NoneType else getattr(item, "__name__", str(item)) for item in options]
     return " | ".join(names)
 
 
-def parse(keys: Keys, name: str, text: str) -> Value:
-    """A value as typed on the command line."""
-    options = choices(_key(keys, name))
+def parse(keys: Keys, name: str, text: object, place: str = "") -> Value:
+    """A value as typed on the command line. Anything but text is refused."""
+    options = choices(key_named(keys, name))
+    if not isinstance(text, str):
+        is_a_template = isinstance(text, dict | list) and str in options
+        hint = " Put quotes around a text that starts with a bracket or a brace." if is_a_template else ""
+        raise RunError(f"{name} cannot be {text!r:.80}{place}. Give {spell(keys[name])}.{hint}")
     if types.NoneType in options and text.lower() in ("none", "null"):
         return None
     for option in options:
         with suppress(KeyError, ValueError):
             if option is bool:
-                return _TRUTH[text.lower()]
+                return TRUTH[text.lower()]
             if option in (int, float, str, Path):
                 return option(text)
             if str(option) == text:
                 return option
-    raise RunError(f"{name} cannot be {text!r}. Give {spell(keys[name])}.")
+    raise RunError(f"{name} cannot be {text!r:.80}{place}. Give {spell(keys[name])}.")
 
 
-def load(keys: Keys, path: Path) -> Values:
-    """The values in a run's config.json, or in a plain JSON object. Nothing in it is imported or called."""
-    content = read_json(path, formats.CONFIG)
-    content.pop(formats.VERSION_KEY, None)
-    stored = content.get("settings", content)
-    if not isinstance(stored, dict):
-        raise RunError(f"{path}: 'settings' must be an object of keys and values.")
-    values = {}
-    for name, value in stored.items():
-        if _admits(_key(keys, name, f" in {path}"), value):
-            values[name] = value
-        else:
-            values[name] = parse(keys, name, value if isinstance(value, str) else f"{value!r:.80} (in {path})")
-    return values
-
-
-def _admits(key: inspect.Parameter, value: Value) -> bool:
+def admits(key: inspect.Parameter, value: object) -> bool:
     options = choices(key)
+    if isinstance(value, list):
+        return list[str] in options and bool(value) and all(type(item) is str for item in value)
     stands_for_float = type(value) is int and float in options
     is_literal = any(type(option) is type(value) and option == value for option in options)
     return type(value) in options or stands_for_float or is_literal
 
 
-def _key(keys: Keys, name: str, place: str = "") -> inspect.Parameter:
+def key_named(keys: Keys, name: str, place: str = "") -> inspect.Parameter:
     if name not in keys:
         close = difflib.get_close_matches(name, keys, 1) or (["lr"] if name == "learning_rate" else [])
         hint = f"Did you mean {close[0]!r}? " if close else ""

@@ -13,7 +13,7 @@ import fiddle as fdl
 from lit_jit import formats
 from lit_jit.cli.keys import Keys, keys_of
 from lit_jit.cli.output import closing_lines
-from lit_jit.cli.parser import fail, make_parser
+from lit_jit.cli.parser import fail, parse_arguments
 from lit_jit.cli.values import gather_values
 from lit_jit.errors import LitJitError
 from lit_jit.stopping import exit_statuses
@@ -29,7 +29,7 @@ def run_recipe(recipe: Recipe, argv: Sequence[str] | None = None) -> Any:  # noq
     A user's mistake ends the process with one message and status 2.
     """
     keys = keys_of(recipe)
-    arguments = make_parser(recipe, keys).parse_intermixed_args(argv)
+    arguments = parse_arguments(recipe, keys, argv)
     try:
         with exit_statuses():
             return _carry_out(recipe, keys, arguments)

@@ -1,7 +1,8 @@
-"""What a recipe prints on standard output."""
+"""What a recipe prints for its user."""
 
 import io
 import json
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from lit_jit import formats
 from lit_jit.data import prompt_format
 from lit_jit.train.json_files import read_json
 
-_DIGITS = {"examples": 0, "val_loss": 3}
+_DIGITS = {"examples": 0, "exact_match": 1, "f1": 1}
 
 
 def json_line(value: object) -> str:
@@ -26,6 +27,12 @@ def print_text(text: str) -> None:
     print(text)
 
 
+def warn(text: str) -> None:
+    """For before torch is imported, so the launcher's variables tell the rank."""
+    if all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
+        print(f"warning: {text}", file=sys.stderr)
+
+
 def closing_lines(folder: Path, values: dict) -> list[str]:
     summary = read_json(folder / "summary.json", formats.SUMMARY)
     return [*_score_lines(summary), *_speed_lines(summary), *_how_to_try(folder, values), f"Run folder: {folder}"]
@@ -36,7 +43,8 @@ def _how_to_try(folder: Path, values: dict) -> list[str]:
         return []
     question = ["--prompt", "Your question"]
     if len(prompt_format.read(folder / "model").columns) > 1:
-        question = ["--data", str(values.get("val_data") or values.get("data") or "FILE")]
+        source = values.get("val_data") or values.get("data") or "FILE"
+        question = ["--data", str(source[0] if isinstance(source, list) else source)]
     trust = ["trust_remote_code=true"] if values.get("trust_remote_code") else []
     weights = ["dtype=bf16"] if values.get("quantize") or values.get("dtype") == "bf16" else []
     main = getattr(sys.modules["__main__"].__spec__, "name", "")
@@ -48,11 +56,12 @@ def _how_to_try(folder: Path, values: dict) -> list[str]:
 def _score_lines(summary: dict) -> list[str]:
     before = summary["before"] or {}
     after = summary["after"] or {}
-    lines = [f"\n{'':14}{'before':>9}{'after':>9}"] if before or after else []
+    width = max([14, *(len(name) for name in before | after)])
+    lines = [f"\n{'':{width}}{'before':>9}{'after':>9}"] if before or after else []
     for name in before | after:
-        digits = _DIGITS.get(name, 1)
+        digits = _DIGITS.get(name, 3)
         cells = ["-" if side.get(name) is None else f"{side[name]:.{digits}f}" for side in (before, after)]
-        lines.append(f"{name:14}{cells[0]:>9}{cells[1]:>9}")
+        lines.append(f"{name:{width}}{cells[0]:>9}{cells[1]:>9}")
     return lines
 
 

@@ -1,10 +1,10 @@
 """A run folder may come from anyone, so its saved settings must not run code that came with it."""
 
 import os
-import sys
 from pathlib import Path
 
 from lit_jit.cli.keys import Values
+from lit_jit.cli.output import warn
 
 
 def without_own_code(saved: Values, folder: Path, overrides: Values) -> Values:
@@ -12,7 +12,7 @@ def without_own_code(saved: Values, folder: Path, overrides: Values) -> Values:
     safe = dict(saved)
     if "cache_dir" not in overrides and _lies_inside(saved.get("cache_dir"), folder):
         safe["cache_dir"] = None
-        _warn(
+        warn(
             f"The saved cache_dir {saved['cache_dir']} lies inside the run's folder and holds compiled code, so it is "
             "not used. If you trust it, give cache_dir= on the command line."
         )
@@ -21,12 +21,12 @@ def without_own_code(saved: Values, folder: Path, overrides: Values) -> Values:
     model = overrides.get("model", saved.get("model"))
     if _lies_inside(model, folder):
         safe["trust_remote_code"] = False
-        _warn(
+        warn(
             f"The model {model} lies inside the run's folder, so its saved trust_remote_code is not applied. "
             "If you trust its code, give trust_remote_code=true on the command line."
         )
     else:
-        _warn(
+        warn(
             f"The settings saved in {folder} have trust_remote_code=true, so any code that comes with {model} will "
             "run. Give trust_remote_code=false to refuse."
         )
@@ -40,9 +40,3 @@ def _lies_inside(path: object, folder: Path) -> bool:
     spellings = (os.path.abspath, os.path.realpath)
     candidates = [Path(spell(os.path.expanduser(path))) for spell in spellings]
     return any(candidate.is_relative_to(spell(folder)) for candidate in candidates for spell in spellings)
-
-
-def _warn(text: str) -> None:
-    """This comes before torch is imported, so the launcher's variables tell the rank."""
-    if all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
-        print(f"warning: {text}", file=sys.stderr)

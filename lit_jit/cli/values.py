@@ -5,22 +5,24 @@ import inspect
 import re
 from pathlib import Path
 
-from lit_jit import formats
-from lit_jit.cli.keys import Keys, Values, load, own_help, parse
-from lit_jit.cli.parser import FLAGS
+from lit_jit.cli import config_file
+from lit_jit.cli.keys import Keys, Values, choices, key_named, own_help, parse
+from lit_jit.cli.output import warn
+from lit_jit.cli.parser import flag_of
 from lit_jit.cli.trust import without_own_code
 from lit_jit.train import ownership
 from lit_jit.train.errors import RunError
-from lit_jit.train.json_files import read_json
 
 _RUN_LENGTH = ("epochs", "max_steps")
 _TEMPLATES = ("prompt", "completion")
+_SOURCES = ("data", "val_data")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 
 
 def gather_values(arguments: argparse.Namespace, keys: Keys) -> Values:
     """Defaults, then the resumed run's settings, then --config, then the command line."""
-    typed = _typed(arguments, keys)
+    texts = _texts(arguments.settings, keys)
+    typed = {name: parse(keys, name, given[-1]) for name, given in texts.items()}
     from_config = _config_values(arguments.config, keys, typed) if arguments.config else {}
     resumed = _from_resumed_run(from_config | typed, keys)
     values = {name: key.default for name, key in keys.items()}
@@ -30,28 +32,42 @@ def gather_values(arguments: argparse.Namespace, keys: Keys) -> Values:
         values |= layer
     for name, value in values.items():
         if value is inspect.Parameter.empty:
-            spelling = f"--{name}" if name in FLAGS else f"{name}=..."
-            raise RunError(f"This recipe needs {spelling}.")
-    return values
+            raise RunError(f"This recipe needs {flag_of(name)}.")
+    return values | _repeated(texts, keys, mixes=bool(values.get("mix")))
 
 
-def _typed(arguments: argparse.Namespace, keys: Keys) -> Values:
-    texts = {name: getattr(arguments, name) for name in FLAGS if getattr(arguments, name, None) is not None}
-    for pair in arguments.pairs:
+def _texts(settings: list[str], keys: Keys) -> dict[str, list[str]]:
+    texts: dict[str, list[str]] = {}
+    for pair in settings:
         name, equals, text = pair.partition("=")
         if not equals:
             raise RunError(f"{pair!r} is neither a flag nor key=value. Quote values that hold spaces.")
-        texts[name.replace("-", "_")] = text
-    for name in texts.keys() & _TEMPLATES:  # shells make a real line break awkward to type
-        if name in keys and own_help(keys[name]):  # a recipe's own meaning of the name
-            continue
-        texts[name] = re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match[0]], texts[name])
-    return {name: parse(keys, name, text) for name, text in texts.items()}
+        key = key_named(keys, name.replace("-", "_"))
+        if key.name in _TEMPLATES and not own_help(key):  # shells make a real line break awkward to type
+            text = re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match[0]], text)
+        texts.setdefault(key.name, []).append(text)
+    return texts
+
+
+def _repeated(texts: dict[str, list[str]], keys: Keys, mixes: bool) -> Values:
+    """Without `mix` the last source wins, as the last of any setting does."""
+    several: Values = {}
+    for name in (name for name in _SOURCES if len(texts.get(name, ())) > 1):
+        takes_several = list[str] in choices(keys[name])
+        if mixes and takes_several:
+            several[name] = texts[name]
+        else:
+            fix = " To use them all, add mix=all." if takes_several else ""
+            warn(
+                f"{flag_of(name)} is given {len(texts[name])} times, and only the last is used: {texts[name][-1]}.{fix}"
+            )
+    return several
 
 
 def _config_values(path: Path, keys: Keys, typed: Values) -> Values:
-    values = load(keys, path)
-    is_a_runs = "resolved" in read_json(path, formats.CONFIG)
+    content = config_file.read(path)
+    values = config_file.values_in(content, keys, path)
+    is_a_runs = "resolved" in content
     if is_a_runs:  # running it again makes a new run
         values.pop("out", None)
         values.pop("resume", None)
@@ -64,4 +80,6 @@ def _from_resumed_run(given: Values, keys: Keys) -> Values:
     if not given.get("out"):
         raise RunError("--resume needs --out, the folder of the run to go on with.")
     path = Path(str(given["out"]), "config.json").expanduser()
-    return without_own_code(load(keys, path), path.parent, given) if ownership.is_run_config(path) else {}
+    if not ownership.is_run_config(path):
+        return {}
+    return without_own_code(config_file.values_in(config_file.read(path), keys, path), path.parent, given)

@@ -29,6 +29,11 @@ class Batch(TypedDict):
     target_entries: Tensor  # its index in `targets`
     target_examples: Tensor  # its example, counted from 0 within the batch
     target_weights: Tensor
+    example_weights: Tensor  # of the examples that have targets, which are the ones counted
+    is_empty: bool  # it has no targets, so these four hold stand-ins
+
+    pair_keys: NotRequired[list[int]]  # a hash of each preference pair. Its two examples are neighbors.
+    source: NotRequired[str]  # in validation, where the sources have names
 
     # Of packed and shared rows, both as [rows, row length].
     position_ids: NotRequired[Tensor]
@@ -39,9 +44,9 @@ class Batch(TypedDict):
     columns: NotRequired[Tensor]  # the positions at which some row needs logits
     places: NotRequired[Tensor]  # `sources`, counted among those positions only
 
-    examples: int
+    examples: int  # or pairs
     tokens: int  # without padding, and with shared ones counted once
-    weight: float  # the sum of `weights`
+    weight: float  # the sum of `weights`, or of the pairs' weights
     divisor: float  # of the summed loss: in training the count of targets times the data's mean weight, else `weight`
     shortest: int  # of the examples
     longest: int

@@ -18,6 +18,7 @@ class Example:
     spans: list[Span] = field(default_factory=list)  # of those ids that carry loss
     passage: Span | None = None  # the part of `prompt` that may be shortened
     answer_start: int | None = None  # within the passage
+    rejected: "Example | None" = None  # of a preference pair, whose chosen side this is
     # The reader fills these in, whatever the layout.
     id: str = ""
     where: str = ""
@@ -38,6 +39,7 @@ class Example:
 
     @property
     def characters(self) -> int:
+        other_side = self.rejected.characters if self.rejected else 0
         if self.conversation:
-            return self.conversation.characters
-        return len(self.prompt) + len(self.completion or "") + len(self.ids)
+            return self.conversation.characters + other_side
+        return len(self.prompt) + len(self.completion or "") + len(self.ids) + other_side

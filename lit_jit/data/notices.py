@@ -28,6 +28,7 @@ class Notices:
     has_skipped_lines: bool = False  # above a header
     _warnings: dict[str, tuple[int, str]] = field(default_factory=dict)  # text: (count, first place)
     _remarks: dict[str, None] = field(default_factory=dict)
+    _told: int = 0  # of the warnings, by `new_warnings`
 
     def add(self, text: str, where: str = "") -> None:
         count, first = self._warnings.get(text, (0, where))
@@ -35,6 +36,12 @@ class Notices:
 
     def remark(self, text: str) -> None:
         self._remarks[text] = None
+
+    def new_warnings(self) -> list[str]:
+        """The kinds that have come since the last call, for a stream."""
+        new = self.messages().warnings[self._told : len(self._warnings)]
+        self._told = len(self._warnings)
+        return new
 
     def messages(self) -> Messages:
         messages = Messages(remarks=list(self._remarks))

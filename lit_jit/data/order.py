@@ -87,7 +87,7 @@ class OrderedDataModule(LightningDataModule):
         if getattr(self.trainer, "overfit_batches", 0):  # Lightning then insists on its own sampler
             fetch = partial(_fetch, dataset, collate)
             return DataLoader(keys_of_epoch(0), batch_size=None, collate_fn=fetch)  # type: ignore[arg-type]
-        return _ResumableLoader(
+        return ResumableLoader(
             dataset,  # type: ignore[arg-type]
             batch_size=None,
             sampler=_EpochOrder(keys_of_epoch, self._resume_point if training else _ResumePoint()),
@@ -131,7 +131,7 @@ class _EpochOrder(DistributedSampler, Generic[Item]):
         yield from self._keys_of_epoch(epoch)[done:]
 
 
-class _ResumableLoader(DataLoader):
+class ResumableLoader(DataLoader):
     """Has the two methods by which Lightning knows a resumable loader.
 
     The position is the datamodule's to keep, because Lightning loses a loader's own state once a scheduler has asked

@@ -1,14 +1,25 @@
 """What the data path hands to the model and to the run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from lit_jit.data.packing.dataset import RowDataset
+import numpy as np
+from lightning.pytorch import Trainer
+
+from lit_jit.data.batch import Batch
+from lit_jit.data.mix import examples_by_epoch
+from lit_jit.data.packing.cycle import Cycle
+from lit_jit.data.packing.dataset import RowDataset, rows_per_device
 from lit_jit.data.packing.schedule import Packer, Schedule, Step
 from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.data.store import TokenTable
 from lit_jit.data.vocabulary import Vocabulary
+from lit_jit.lightning_internals import datamodule_of
+
+if TYPE_CHECKING:
+    from lit_jit.data.stream import Stream
 
 # With seq_length=None, rows have the usual length unless an example needs more, or the data would fill too few.
 _USUAL_ROW_LENGTH = 1024
@@ -19,8 +30,13 @@ _ROW_MULTIPLE = 64
 @dataclass(frozen=True)
 class PreparedSplit:
     table: TokenTable
-    schedule: Schedule
+    cycle: Cycle
     packing: str
+
+    @property
+    def schedule(self) -> Schedule:
+        """Of the first epoch."""
+        return self.cycle.schedules[0]
 
 
 @dataclass(frozen=True)
@@ -33,34 +49,55 @@ class PreparedData:
     thresholds: tuple[int, ...]
     prompt_format: PromptFormat
     has_corrections: bool  # 0.2.0 may have made other tokens of the same data
+    stream: "Stream | None" = None  # to train on. The "train" split is then its first window.
 
     def dataset(self, role: str, batch_size: int) -> RowDataset:
         split = self.splits[role]
         row_length = self.max_example_length if split.packing == "padded" else self.row_length
-        members = split.schedule.rows.members
+        members = [schedule.rows.members for schedule in split.cycle.schedules]
         return RowDataset(split.table, members, split.packing, row_length, batch_size, self.thresholds, role == "train")
+
+    def each_example_once(self, batch_size: int | None, on_cpu: bool, rank: int, ranks: int) -> Iterator[Batch]:
+        """This rank's batches of all splits, with no repeats, and with what a mix's shares leave out."""
+        batch_size = batch_size or rows_per_device(on_cpu, self.packing)
+        for role, split in self.splits.items():
+            schedule = split.schedule
+            if role == "train":
+                schedule = Packer(split.table, split.packing, self.thresholds).schedule(self.row_length, seed=0)
+            dataset = self.dataset(role, batch_size)
+            dataset.members = [schedule.rows.members]
+            for step in schedule.steps(0, batch_size=batch_size, rank=rank, ranks=ranks, shuffle=True, seed=0):
+                yield dataset[step]
 
     def describe(self, batch_size: int, steps: list[Step]) -> str:
         """The line before training. `steps` are those of the first epoch."""
         table = self.splits["train"].table
         rows = self.splits["train"].schedule.rows
-        tokens = int(table.lengths.sum())
         laid = sum(rows.lengths)
+        tokens = laid
         if self.packing == "padded":
             dataset = self.dataset("train", batch_size)
-            used = sum(rows.lengths[row] for step in steps for row in step.rows)
-            slots = sum(math.prod(dataset.shape(step)) for step in steps)
-            shape = f"padded rows, row fill {used / slots:.0%}"
+            lengths = [[rows.lengths[row] for row in step.rows] for step in steps]
+            slots = sum(math.prod(dataset.shape(own)) for own in lengths)
+            shape = f"padded rows, row fill {sum(map(sum, lengths)) / slots:.0%}"
         else:
             count = len(rows.lengths)
+            tokens = int(table.sizes[np.concatenate(rows.members)].sum())
             shape = f"{count:,} rows of {self.row_length} tokens, row fill {laid / count / self.row_length:.0%}"
         validation = sum(map(len, self.splits["val"].schedule.rows.members)) if "val" in self.splits else 0
         stats = table.stats
         return (
-            f"Data: {stats.examples:,} training examples in the {stats.layout} layout "
+            f"Data: {'a stream that begins with ' if self.stream else ''}{stats.examples:,} training "
+            f"{'pairs' if stats.has_pairs else 'examples'} in the {stats.layout} layout "
             f"({stats.shortened} shortened, {stats.skipped} skipped), {validation:,} for validation. "
             f"{tokens:,} tokens, {tokens - laid:,} saved by sharing; {shape}."
         )
+
+
+def prepared_data_of(trainer: Trainer) -> PreparedData | None:
+    """None where the Trainer was given loaders, or a datamodule of another kind."""
+    found = getattr(datamodule_of(trainer), "prepared_data", None)  # a user's wrapper may pass its attributes on
+    return found if isinstance(found, PreparedData) else None
 
 
 @dataclass(frozen=True)
@@ -71,20 +108,24 @@ class RowSettings:
     thresholds: tuple[int, ...]
     eval_examples: int | None
     seed: int
+    shares: tuple[float, ...] = ()  # of a mix
 
     def pack(self, tables: Mapping[str, TokenTable], row_length: int | None) -> tuple[dict[str, PreparedSplit], int]:
         """The splits, and the length of their rows."""
-        packers = {role: self._packer(role, table) for role, table in tables.items()}
-        packers = {role: packer for role, packer in packers.items() if len(packer.lengths)}
-        longest = longest_example(tables)
-        # A length that is too short comes from a resumed run with other data, which is refused next.
-        if row_length is None or row_length < longest:
-            largest = max(packers.values(), key=Packer.tokens, default=None)
-            row_length = self._row_length(largest, longest) if largest else _rounded(longest)
-        splits = {
-            role: PreparedSplit(packer.table, packer.schedule(row_length, self.seed), packer.packing)
-            for role, packer in packers.items()
-        }
+        packers = {role: self._packers(role, table) for role, table in tables.items()}
+        packers = {role: cycle for role, cycle in packers.items() if len(cycle[0].indices)}
+        needed = longest_example(tables)
+        if self.packing != "padded":
+            needed = max(int(table.sizes.max(initial=1)) for table in tables.values())
+        if row_length is None:
+            largest = max((cycle[0] for cycle in packers.values()), key=Packer.tokens, default=None)
+            row_length = self._row_length(largest, needed) if largest else _rounded(needed)
+        elif row_length < needed:  # for a pair's two answers. A resumed run with other data is refused next.
+            row_length = _rounded(needed)
+        splits = {}
+        for role, cycle in packers.items():
+            schedules = [packer.schedule(row_length, self.seed) for packer in cycle]
+            splits[role] = PreparedSplit(tables[role], Cycle.of(schedules, tables[role].sizes), cycle[0].packing)
         return splits, row_length
 
     def _row_length(self, packer: Packer, longest: int) -> int:
@@ -98,15 +139,25 @@ class RowSettings:
         slots = {length: length * len(packer.schedule(length, self.seed).classes) for length in (usual, longer)}
         return longer if 2 * slots[longer] <= slots[usual] else usual
 
-    def _packer(self, role: str, table: TokenTable) -> Packer:
+    def _packers(self, role: str, table: TokenTable) -> list[Packer]:
+        """One for each epoch of the cycle."""
+        sizes = list(table.sources.values())
         if role == "predict":  # predictions come back in the source's order, one example a row
-            return Packer(table, "padded", thresholds=())
-        count = None if role == "train" else self.eval_examples
-        return Packer(table, self.packing, self.thresholds, count, spreads_copies=role == "train")
+            return [Packer(table, "padded", thresholds=())]
+        if role == "train":
+            epochs = examples_by_epoch(sizes, self.shares, self.seed) if self.shares else [None]
+            return [Packer(table, self.packing, self.thresholds, chosen, spreads_copies=True) for chosen in epochs]
+        of_each = np.split(np.arange(len(table)), np.cumsum(sizes[:-1], dtype=int))
+        chosen = np.concatenate([indices[: self.eval_examples] for indices in of_each])
+        return [Packer(table, self.packing, self.thresholds, chosen, parts_sources=True)]
 
 
 def _rounded(length: int) -> int:
     return math.ceil(length / _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+
+def stream_row_length(longest: int) -> int:
+    return _rounded(max(longest, _USUAL_ROW_LENGTH))
 
 
 def longest_example(tables: Mapping[str, TokenTable]) -> int:

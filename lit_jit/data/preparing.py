@@ -1,21 +1,30 @@
 """From the sources to `PreparedData`, with no work done twice."""
 
 import dataclasses
+from collections import defaultdict
 from dataclasses import dataclass, field
 
+from lit_jit.data import advice
+from lit_jit.data.cache import CacheEntry
+from lit_jit.data.errors import DataError
+from lit_jit.data.mix import quotas
 from lit_jit.data.needs import ModelNeeds
 from lit_jit.data.notices import Messages, Notices
-from lit_jit.data.prepared import PreparedData, RowSettings, longest_example
-from lit_jit.data.sources import Sources
+from lit_jit.data.parts import AllSources, Part
+from lit_jit.data.prepared import PreparedData, RowSettings, longest_example, stream_row_length
+from lit_jit.data.sources.split import Split
+from lit_jit.data.store import TokenTable
+from lit_jit.data.stream import WINDOW, Stream
 from lit_jit.data.tokenizing import LastEntry, Tokenizing
 
 USUAL_VAL_FRACTION = 0.1
+_STREAMED_EVAL_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class Request:
     stage: str
-    sources: Sources
+    sources: AllSources
     tokenizing: Tokenizing  # but for its splits
     needs: ModelNeeds
     packing: str
@@ -29,43 +38,122 @@ class Request:
 class Preparer:
     """Every stage of a Trainer asks again, mostly for the same."""
 
-    _last_entry: LastEntry = field(default_factory=LastEntry)
+    _last_entries: dict[int, LastEntry] = field(default_factory=lambda: defaultdict(LastEntry))  # by part
     _packed_for: tuple | None = None
 
     def prepare(self, request: Request, earlier: PreparedData | None) -> tuple[PreparedData, Messages | None]:
         """There are no messages where the rows are the earlier ones."""
         needs = request.needs
         tokenizing = request.tokenizing
-        selection = request.sources.select(request.stage, tokenizing.reader.options(Notices()))
-        splits = selection.splits
-        if request.is_only_scored and "train" in splits:
-            splits = {"val": splits.get("val", splits["train"])}
-        entry = dataclasses.replace(tokenizing, splits=splits).run(self._last_entry)
-        needs.check_ids(max(stats.largest_id for stats in entry.stats.values()))
-        tables = entry.tables()
-        why_padded = None if request.packing == "padded" else needs.why_not_packed(longest_example(tables))
-        packing = "padded" if why_padded else request.packing
-        rows = RowSettings(packing, needs.thresholds, request.eval_examples, tokenizing.seed)
+        parts = _parts(request)
+        entries = [_tokenizing(part, request).run(self._last_entries[number]) for number, part in enumerate(parts)]
+        needs.check_ids(max(stats.largest_id for entry in entries for stats in entry.stats.values()))
+        tables = _joined(parts, entries)
+        longest = longest_example(tables)
         row_length = request.seq_length or request.resumed_row_length
-        packed_for = (entry, rows, why_padded, request.seq_length)
-        if earlier and packed_for == self._packed_for and row_length in (None, earlier.row_length):
-            length = tokenizing.max_example_length
-            return dataclasses.replace(earlier, vocabulary=tokenizing.vocabulary, max_example_length=length), None
+        stream = None
+        if streamed := _streamed(parts):  # its later examples may fill a row
+            row_length = row_length or stream_row_length(longest)
+            longest = min(row_length, tokenizing.max_example_length)
+            tokenizing = dataclasses.replace(tokenizing, max_example_length=longest)
+            stream = Stream(streamed, tokenizing, ModelNeeds(vocab_size=needs.vocab_size))
+        why_padded = None if request.packing == "padded" else needs.why_not_packed(longest)
+        packing = "padded" if why_padded else request.packing
+        rows = RowSettings(packing, needs.thresholds, request.eval_examples, tokenizing.seed, request.sources.shares)
+        packed_for = (entries, [part.name for part in parts], rows, why_padded, request.seq_length)
+        max_length = tokenizing.max_example_length
+        vocabulary = tokenizing.vocabulary
+        if (
+            earlier
+            and packed_for == self._packed_for
+            and (request.seq_length or row_length in (None, earlier.row_length))
+        ):
+            same = dataclasses.replace(earlier, vocabulary=vocabulary, max_example_length=max_length, stream=stream)
+            return same, None
         packed, row_length = rows.pack(tables, row_length)
         self._packed_for = packed_for
+        longest_answer = max(entry.prompt_format.longest_answer for entry in entries)
         prepared = PreparedData(
             splits=packed,
-            vocabulary=tokenizing.vocabulary,
+            vocabulary=vocabulary,
             packing=packing,
             row_length=row_length,
-            max_example_length=tokenizing.max_example_length,
+            max_example_length=max_length,
             thresholds=needs.thresholds,
-            prompt_format=entry.prompt_format,
-            has_corrections=entry.has_corrections or selection.has_corrections,
+            prompt_format=dataclasses.replace(entries[0].prompt_format, longest_answer=longest_answer),
+            has_corrections=any(entry.has_corrections for entry in entries)
+            or any(part.selection.has_corrections for part in parts),
+            stream=stream,
         )
-        messages = Messages(list(entry.messages.warnings), selection.lines() + entry.messages.remarks)
+        messages = _messages(request, parts, entries, tables)
         if why_padded:
             messages.warnings.append(f"Using packing='padded', because {why_padded}.")
-        if "val" in splits and tokenizing.val_fraction not in (0, USUAL_VAL_FRACTION):
-            messages.warnings.append(f"val_fraction has no effect, because all of {splits['val'].name} is scored.")
         return prepared, messages
+
+
+def _parts(request: Request) -> list[Part]:
+    parts = request.sources.select(request.stage, request.tokenizing.reader.options(Notices()))
+    has_own_validation = not all(part.holds_out for part in parts)
+    for part in parts if request.is_only_scored else ():
+        splits = part.selection.splits
+        if training := splits.pop("train", None):
+            splits |= {} if has_own_validation or "val" in splits else {"val": training}
+    parts = [part for part in parts if part.selection.splits]
+    if request.stage == "predict" and any(part.selection.has_stream for part in parts):
+        raise DataError("A stream cannot be predicted on. Take a part of it, as in list(stream.take(1000)).")
+    if request.needs.pairs and any(part.selection.has_stream for part in parts):
+        raise DataError(
+            "Preference training cannot take a stream, because it computes the starting model's log-probabilities of "
+            "all pairs first. Load the data without streaming, or take a part, as in list(stream.take(100_000))."
+        )
+    return parts
+
+
+def _streamed(parts: list[Part]) -> Split | None:
+    training = parts[0].selection.splits.get("train")
+    return training if training and training.is_stream else None
+
+
+def _tokenizing(part: Part, request: Request) -> Tokenizing:
+    """A stream's first rows stand for it."""
+    tokenizing = request.tokenizing
+    splits = dict(part.selection.splits)
+    holds_out = part.holds_out and not _streamed([part])
+    for role, split in splits.items():
+        if split.is_stream:
+            count = WINDOW if role == "train" else request.eval_examples or _STREAMED_EVAL_ROWS
+            splits[role] = split.head(count, tokenizing.reader.options(Notices()))
+    return dataclasses.replace(tokenizing, splits=splits, val_fraction=tokenizing.val_fraction if holds_out else 0.0)
+
+
+def _joined(parts: list[Part], entries: list[CacheEntry]) -> dict[str, TokenTable]:
+    by_role: dict[str, dict[str | None, TokenTable]] = defaultdict(dict)
+    for part, entry in zip(parts, entries, strict=True):
+        for role, table in entry.tables().items():
+            by_role[role][part.name] = table
+    return {role: TokenTable.joined(tables) for role, tables in by_role.items()}
+
+
+def _messages(
+    request: Request, parts: list[Part], entries: list[CacheEntry], tables: dict[str, TokenTable]
+) -> Messages:
+    messages = Messages()
+    for part, entry in zip(parts, entries, strict=True):
+        messages.warnings += [text for text in entry.messages.warnings if text not in messages.warnings]
+        remarks = part.selection.lines() + entry.messages.remarks
+        messages.remarks += [text for text in remarks if text not in messages.remarks]
+    if not all(part.holds_out for part in parts):
+        messages.warnings += advice.on_overlap(tables)
+    if "train" in tables and len(sizes := tables["train"].sources) > 1:
+        counts = quotas(list(sizes.values()), request.sources.shares)
+        taken = [f"{count:,} of {name}'s {size:,}" for count, (name, size) in zip(counts, sizes.items(), strict=True)]
+        messages.remarks.append(f"An epoch takes {', '.join(taken)} examples.")
+    if _streamed(parts) and "val" not in tables:
+        messages.remarks.append(
+            "Nothing is held out of a stream, so there is no validation. For that, give val_source (--val-data)."
+        )
+    scored = [part.selection.splits["val"] for part in parts if "val" in part.selection.splits]
+    holds_out = any(part.holds_out and "val" not in part.selection.splits for part in parts)
+    if scored and not holds_out and request.tokenizing.val_fraction not in (0, USUAL_VAL_FRACTION):
+        messages.warnings.append(f"val_fraction has no effect, because all of {scored[0].name} is scored.")
+    return messages

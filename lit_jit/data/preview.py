@@ -2,8 +2,8 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator
-from itertools import groupby
+from collections.abc import Callable, Generator, Iterator
+from itertools import groupby, islice
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -11,7 +11,9 @@ import numpy as np
 from lit_jit.data.errors import DataError
 from lit_jit.data.escaping import plain
 from lit_jit.data.example import Example
+from lit_jit.data.layouts.reader import ExampleReader
 from lit_jit.data.notices import Messages, Notices
+from lit_jit.data.parts import AllSources
 from lit_jit.data.prepared import PreparedData
 from lit_jit.data.preparing import Preparer, Request
 from lit_jit.data.sources.split import Split
@@ -29,25 +31,49 @@ class Shown(TypedDict):
     prompt: str
     completion: str
     segments: NotRequired[list[Segment]]
+    rejected: NotRequired[str]  # of a preference pair, whose completion is the chosen answer
+    rejected_segments: NotRequired[list[Segment]]
 
 
-def as_read(example: Example) -> Shown:
-    return Shown(prompt=plain(example.prompt), completion=plain(example.completion or ""))
+def first_examples(
+    sources: AllSources, reader: ExampleReader, count: int, request: Callable[[], Request], with_segments: bool
+) -> Generator[Shown, None, Request | None]:
+    """Of each source of a mix. Returns the request, if it needed a tokenizer."""
+    notices = Notices()
+    splits = [own.first_split(reader.options(Notices())) for own in sources.training.values()]
+    examples = [example for split in splits for _, example in islice(reader.read(split, notices), count)]
+    if not with_segments and not any(example.conversation or example.ids for example in examples):
+        yield from map(_as_read, examples)
+        notices.messages().show()
+        return None
+    made = request()
+    for split in splits:
+        yield from islice(_as_tokenized(made.tokenizing, split, with_segments), count)
+    return made
 
 
-def as_tokenized(tokenizing: Tokenizing, split: Split, with_segments: bool) -> Iterator[Shown]:
+def _as_read(example: Example) -> Shown:
+    shown = Shown(prompt=plain(example.prompt), completion=plain(example.completion or ""))
+    if example.rejected:
+        shown["rejected"] = plain(example.rejected.completion or "")
+    return shown
+
+
+def _as_tokenized(tokenizing: Tokenizing, split: Split, with_segments: bool) -> Iterator[Shown]:
     """Whole, however long. The warnings come from `check`."""
     notices = Notices()
     vocabulary = tokenizing.vocabulary
     encoder = dataclasses.replace(tokenizing.encoder(scoring=True, notices=notices), max_length=sys.maxsize)
     for layout, example in tokenizing.reader.read(split, notices, tokenizing.escape(notices)):
-        shown = as_read(example)
+        shown = _as_read(example)
         tokens = next(layout.encode([example], encoder), None)  # None if it has nothing to learn
         if tokens and (example.conversation or example.ids):
             shown["prompt"] = vocabulary.decode(tokens.prompt)
             shown["completion"] = plain("".join(tokens.example.answers[:1]))
         if with_segments:
             shown["segments"] = _segments(tokens, vocabulary) if tokens else []
+            if tokens and tokens.rejected:
+                shown["rejected_segments"] = _segments(tokens.rejected, vocabulary)
         yield shown
 
 
@@ -60,7 +86,10 @@ def check(request: Request, announce: Callable[[PreparedData, Messages], None]) 
         return
     assert messages
     limit = request.tokenizing.reader.limit or 0
-    if sum(len(split.table) + split.table.stats.skipped for split in prepared.splits.values()) < limit:
+    if (
+        not prepared.stream
+        and sum(len(split.table) + split.table.stats.skipped for split in prepared.splits.values()) < limit
+    ):
         announce(prepared, messages)
         return
     messages.remarks.append(f"The preview checked the first {limit:,} examples only.")

@@ -5,10 +5,8 @@ import datetime
 import functools
 import os
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any
 
-from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
@@ -18,19 +16,22 @@ from lit_jit.data.batch import Batch
 from lit_jit.data.chat.template import load_template, reads_clock
 from lit_jit.data.errors import DataError
 from lit_jit.data.layouts.reader import ExampleReader
+from lit_jit.data.mix import Mix
 from lit_jit.data.needs import HasNeeds, ModelNeeds
-from lit_jit.data.notices import Messages, Notices
+from lit_jit.data.notices import Messages
 from lit_jit.data.order import OrderedDataModule
 from lit_jit.data.packing.dataset import rows_per_device
 from lit_jit.data.packing.schedule import Step
+from lit_jit.data.parts import AllSources, ValSource
 from lit_jit.data.prepared import PreparedData
 from lit_jit.data.preparing import USUAL_VAL_FRACTION, Preparer, Request
 from lit_jit.data.preview import Shown
 from lit_jit.data.resuming import check_resumed
-from lit_jit.data.sources import Source, Sources
+from lit_jit.data.sources import Source
+from lit_jit.data.stream import Place, StreamBatches
+from lit_jit.data.stream_loader import Places, StreamLoader, check_same_on_ranks
 from lit_jit.data.tokenizing import Tokenizing
 from lit_jit.data.vocabulary import TemplateSource, TokenizerOrName, Vocabulary
-from lit_jit.lightning_internals import datamodule_of
 
 _PACKINGS = ("shared", "packed", "padded")
 _MAX_EXAMPLE_LENGTH = 4096  # with seq_length=None
@@ -42,9 +43,10 @@ class SFTDataModule(OrderedDataModule):
     """Supervised fine-tuning data, with loss on the completions only. See docs/data.md.
 
     Args:
-        source: A hub id, a file, a folder, a `Dataset` or a list of dicts.
+        source: A hub id, a file, a folder, a `Dataset`, a list of dicts, a `Mix` or an `IterableDataset`.
         tokenizer: A name, a transformers tokenizer, or an object with `text_to_ids` and `eos_id`. `None`: the model's.
-        val_source: Validation data. Without it, the source's own validation split, else `val_fraction` of the source.
+        val_source: Validation data, or a dict of named sources that each get their own loss. Without it, the source's
+            own validation split, else `val_fraction` of the source.
         prompt: A template over columns, such as `"{question}\\n"`. Without it, the columns decide the layout.
         completion: The template for the part that carries loss.
         weight_column: Weights each example's tokens in the mean.
@@ -64,10 +66,10 @@ class SFTDataModule(OrderedDataModule):
 
     def __init__(
         self,
-        source: Source,
+        source: Source | Mix,
         tokenizer: TokenizerOrName | None = None,
         *,
-        val_source: Source | None = None,
+        val_source: ValSource | None = None,
         val_fraction: float = USUAL_VAL_FRACTION,
         prompt: str | None = None,
         completion: str | None = None,
@@ -112,7 +114,8 @@ class SFTDataModule(OrderedDataModule):
         self._borrowed_template: TemplateSource | None = None
         self._date = datetime.date.today()  # for a chat template that reads the clock; a resumed run restores it
         self._reader = ExampleReader(prompt, completion, weight_column, encoding, self._squad_only, bool(chat_template))
-        self._needs = ModelNeeds()
+        self.model_needs = ModelNeeds()  # `setup` asks the model
+        self._places = Places()  # in a stream
         self._resumed: dict = {}  # what the run being resumed had resolved
         self._preparer = Preparer()
 
@@ -121,16 +124,13 @@ class SFTDataModule(OrderedDataModule):
 
         With `segments`, each also has its whole text in parts with and without loss, and the warnings are training's.
         """
-        notices = Notices()
-        split = self._sources.first_split(self._reader.options(Notices()))
-        examples = [example for _, example in islice(self._reader.read(split, notices), count)]
-        if not segments and not any(example.conversation or example.ids for example in examples):
-            yield from map(preview.as_read, examples)
-            notices.messages().show()
-            return
-        request = self._request("fit", self._load_vocabulary(), limit=max(count, _PREVIEW_CHECKS))
-        yield from islice(preview.as_tokenized(request.tokenizing, split, segments), count)
-        preview.check(request, self._announce)
+
+        def request() -> Request:
+            return self._request("fit", self._load_vocabulary(), limit=max(count, _PREVIEW_CHECKS))
+
+        reader = dataclasses.replace(self._reader, pairs=self.model_needs.pairs)
+        if made := (yield from preview.first_examples(self._sources, reader, count, request, segments)):
+            preview.check(made, self._announce)
 
     @override
     def setup(self, stage: str | None = None) -> None:
@@ -138,13 +138,16 @@ class SFTDataModule(OrderedDataModule):
         super().setup(stage)
         if stage == "fit":
             self._resumed = {}
+            self._places.reset()
         module = self.trainer.lightning_module if self.trainer else None
         if isinstance(module, HasNeeds):
-            self._needs = module.data_needs()
+            self.model_needs = module.data_needs()
         vocabulary = self._load_vocabulary()
         if self.trainer is not None and reads_clock(vocabulary):  # ranks may start on either side of midnight
             self._date = self.trainer.strategy.broadcast(self._date)
         self._prepare(stage if stage in ("validate", "test", "predict") else "fit", vocabulary)
+        if self.trainer and self.prepared_data and self.prepared_data.stream:
+            check_same_on_ranks(self.prepared_data.splits["train"].table.stats.checksum, self.trainer)
 
     @override
     def train_dataloader(self) -> DataLoader:
@@ -171,6 +174,8 @@ class SFTDataModule(OrderedDataModule):
         if self._has_split("train"):
             state["settings"] = self.resolved_settings()
             state["date"] = self._date.isoformat()
+        if self.prepared_data and self.prepared_data.stream:
+            state["stream"] = dataclasses.asdict(self._places.after(state["epoch"], state["batches_done"]))
         return state
 
     @override
@@ -184,6 +189,7 @@ class SFTDataModule(OrderedDataModule):
         if self.trainer.state.fn != "fit" or not has_begun:
             return
         self._resumed = state_dict["settings"]
+        self._places.reset(Place(**state_dict.get("stream", {})))
         self._prepare("fit", self.prepared_data.vocabulary if self.prepared_data else self._load_vocabulary())
         assert self.prepared_data is not None
         is_uncorrected = state_dict.get(formats.UNCORRECTED_KEY, False)
@@ -194,7 +200,7 @@ class SFTDataModule(OrderedDataModule):
         if self.prepared_data is None or not self._has_split("train"):
             return {}
         checksums = {role: split.table.stats.checksum[:16] for role, split in self.prepared_data.splits.items()}
-        return {
+        settings: formats.Settings = {
             "seq_length": self.prepared_data.row_length,
             "max_example_length": self.prepared_data.max_example_length,
             "micro_batch_size": self._rows_per_batch(self.prepared_data),
@@ -204,17 +210,23 @@ class SFTDataModule(OrderedDataModule):
             "val_fraction": self.val_fraction,
             "devices": self._trainer_ranks,
             formats.DATA_CHECKSUM_KEY: checksums["train"],
-        } | ({formats.VALIDATION_CHECKSUM_KEY: checksums["val"]} if "val" in checksums else {})
+        }
+        if "val" in checksums:
+            settings[formats.VALIDATION_CHECKSUM_KEY] = checksums["val"]
+        if isinstance(self.source, Mix):
+            settings["mix"] = list(self.source.shares)
+        settings["streaming"] = self.prepared_data.stream is not None
+        return settings
 
     @property
-    def _sources(self) -> Sources:
-        return Sources(self.source, self.val_source, self._split, self._val_split)
+    def _sources(self) -> AllSources:
+        return AllSources(self.source, self.val_source, self._split, self._val_split)
 
     def _has_split(self, role: str) -> bool:
         return self.prepared_data is not None and role in self.prepared_data.splits
 
     def _load_vocabulary(self) -> Vocabulary:
-        tokenizer = self._needs.tokenizer if self.tokenizer is None else self.tokenizer
+        tokenizer = self.model_needs.tokenizer if self.tokenizer is None else self.tokenizer
         if tokenizer is None:
             raise DataError("There is no tokenizer. Give one to the datamodule, to CausalLM or to finetune.")
         if self._borrowed_template is None and not isinstance(self._chat_template, bool | None):
@@ -222,12 +234,15 @@ class SFTDataModule(OrderedDataModule):
         return Vocabulary(tokenizer, self._borrowed_template)
 
     def _request(self, stage: str, vocabulary: Vocabulary, limit: int | None = None) -> Request:
-        max_length = self.seq_length or self._resumed.get("max_example_length") or _MAX_EXAMPLE_LENGTH
+        resumed_length = None if self._resumed.get("streaming") else self._resumed.get("max_example_length")
+        max_length = self.seq_length or resumed_length or _MAX_EXAMPLE_LENGTH
         tokenizing = Tokenizing(
             splits={},
-            reader=dataclasses.replace(self._reader, labelled=stage != "predict", limit=limit),
+            reader=dataclasses.replace(
+                self._reader, pairs=self.model_needs.pairs, labelled=stage != "predict", limit=limit
+            ),
             vocabulary=vocabulary,
-            max_example_length=min(max_length, self._needs.max_length or max_length),
+            max_example_length=min(max_length, self.model_needs.max_length or max_length),
             special_tokens=self.special_tokens,
             date=self._date,
             val_fraction=self.val_fraction,
@@ -239,7 +254,7 @@ class SFTDataModule(OrderedDataModule):
             stage=stage,
             sources=self._sources,
             tokenizing=tokenizing,
-            needs=self._needs,
+            needs=self.model_needs,
             packing=self.packing,
             seq_length=self.seq_length,
             resumed_row_length=self._resumed.get("seq_length"),
@@ -257,9 +272,10 @@ class SFTDataModule(OrderedDataModule):
             batch_size = self._rows_per_batch(prepared)
             first_epoch = self._steps_of_epoch(prepared, "train")(0)
             messages.remarks.append(prepared.describe(batch_size, first_epoch))
-            messages.warnings += advice.on_steps(
-                prepared.splits["train"], len(first_epoch), batch_size, bool(self.micro_batch_size), self.trainer
-            )
+            if not prepared.stream:
+                messages.warnings += advice.on_steps(
+                    prepared.splits["train"], len(first_epoch), batch_size, bool(self.micro_batch_size), self.trainer
+                )
         messages.show()
 
     def _rows_per_batch(self, prepared: PreparedData) -> int:
@@ -271,7 +287,7 @@ class SFTDataModule(OrderedDataModule):
         if role == "predict" and self.micro_batch_size is None:
             batch_size = _PREDICTION_BATCH_SIZE
         return functools.partial(
-            prepared.splits[role].schedule.steps,
+            prepared.splits[role].cycle.steps,
             batch_size=batch_size,
             rank=self._trainer_rank,
             ranks=self._trainer_ranks,
@@ -284,6 +300,9 @@ class SFTDataModule(OrderedDataModule):
             self.setup(role)
         assert self.prepared_data is not None
         dataset = self.prepared_data.dataset(role, self._rows_per_batch(self.prepared_data))
+        if role == "train" and (stream := self.prepared_data.stream):
+            batches = StreamBatches(stream, dataset, self._trainer_rank, self._trainer_ranks, self.shuffle, self.seed)
+            return StreamLoader(batches, self._places, self.trainer, self._prefetches)
         steps = self._steps_of_epoch(self.prepared_data, role)
         if role == "train" and self._prefetches:
             return self._loader(
@@ -299,17 +318,11 @@ class SquadDataModule(SFTDataModule):
 
     def __init__(
         self,
-        source: Source = "rajpurkar/squad",
+        source: Source | Mix = "rajpurkar/squad",
         tokenizer: TokenizerOrName | None = None,
         **options: Any,  # noqa: ANN401  (those of SFTDataModule)
     ) -> None:
         super().__init__(source, tokenizer, **options)
-
-
-def prepared_data_of(trainer: Trainer) -> PreparedData | None:
-    """None where the Trainer was given loaders, or a datamodule of another kind."""
-    found = getattr(datamodule_of(trainer), "prepared_data", None)  # a user's wrapper may pass its attributes on
-    return found if isinstance(found, PreparedData) else None
 
 
 def _check_count(name: str, value: int | None, least: int) -> None:

@@ -20,7 +20,7 @@ from lit_jit.data.layouts.reader import ExampleReader, Read
 from lit_jit.data.notices import Notices
 from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.data.sources.split import Split
-from lit_jit.data.store import TableStats, write_table
+from lit_jit.data.store import TableStats, TokenTable, write_table
 from lit_jit.data.tokens import Encoder, Tokens
 from lit_jit.data.vocabulary import Vocabulary
 
@@ -48,7 +48,8 @@ class Tokenizing:
     seed: int
     shows_progress: bool
     mentions_template: bool  # where flat data passes the tokenizer's chat template by
-    _layouts: dict[str, dict[Layout, None]] = field(default_factory=dict)  # that each role's rows had
+    _layouts: dict[str, dict[Layout, None]] = field(default_factory=dict, init=False)  # that each role's rows had
+    _has_turns: bool = field(default=False, init=False)  # of preference pairs, whose layout does not say
 
     def run(self, last: LastEntry) -> CacheEntry:
         contents = {role: split.digest() for role, split in self.splits.items()}
@@ -61,6 +62,11 @@ class Tokenizing:
             last.entry = cached(key if tokenizer_digest and not self.reader.limit else None, self._build)
             last.key = key
         return last.entry
+
+    def in_memory(self, split: Split, notices: Notices) -> TokenTable:
+        """For training, with no cache."""
+        examples = self.reader.read(split, notices, self.escape(notices))
+        return TokenTable.in_memory(_encoded(examples, self.encoder(scoring=False, notices=notices), {}))
 
     def escape(self, notices: Notices) -> Escape | None:
         return None if self.special_tokens else partial(self.vocabulary.spellings.escape, notices=notices)
@@ -86,7 +92,7 @@ class Tokenizing:
             why = "; ".join(notices.messages().warnings) or "every weight is 0, or there are no tokens"
             raise DataError(f"{self.splits['train'].name} leaves nothing to train on: {why}.")
         layouts = list(next(iter(self._layouts.values())))
-        if self.reader.labelled:
+        if self.reader.labelled and not self._has_turns:
             advice.on_chat_template(layouts, bool(self.vocabulary.chat_template) and self.mentions_template, notices)
         entry = CacheEntry(
             folder, stats, notices.messages(), self._prompt_format(layouts[0], stats), notices.has_corrections
@@ -116,6 +122,7 @@ class Tokenizing:
         stats.skipped = encoder.skipped
         stats.stops = sorted(encoder.stops)
         stats.has_free_answers = encoder.has_free_answers
+        self._has_turns |= stats.has_pairs and encoder.has_turns
         return stats
 
     def _prompt_format(self, layout: Layout, stats: dict[str, TableStats]) -> PromptFormat:
@@ -125,7 +132,7 @@ class Tokenizing:
         return PromptFormat(
             layout=layout.name,
             prompt=layout.prompt_template,
-            is_chat=layout.name == "chat" or (layout.as_chat and layout.is_flat),
+            is_chat=layout.name == "chat" or self._has_turns or (layout.as_chat and layout.is_flat),
             is_users_template=layout.prompt is not None,
             special_tokens=self.special_tokens,
             longest_answer=max(table.longest_answer for table in stats.values()) if has_answers else 0,

@@ -22,6 +22,7 @@ class Tokens:
     prompt: list[int] = field(default_factory=list)  # what generation starts from; empty in training
     stop: int | None = None  # the token that ends an answer, where a chat template has its own
     span_weights: list[float] = field(default_factory=list)  # empty where all are 1
+    rejected: "Tokens | None" = None  # of a preference pair, whose chosen side this is
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Encoder:
     skipped: int = 0
     stops: set[int] = field(default_factory=set)  # the tokens that end what carries loss
     has_free_answers: bool = False  # SQuAD answers that are no part of their passage
+    has_turns: bool = False  # some preference pair had
 
     def encode_pairs(self, examples: list[Example]) -> Iterator[tuple[list[int], Span]]:
         """Each example's ids, and the span of its completion with the end-of-text token.
@@ -115,6 +117,26 @@ class Encoder:
                 self.shortened -= not count  # `fit` has counted it
                 self._note_cut("the later turns were left out", whole.example)
             yield dataclasses.replace(tokens, prompt=asked)
+
+    def fit_pair(self, chosen: Tokens, rejected: Tokens) -> Iterator[Tokens]:
+        """Both sides lose the same start of their prompt, so that the answers stay comparable."""
+        example = chosen.example
+        start = min(chosen.spans[0][0], rejected.spans[0][0])
+        excess = max(len(chosen.ids), len(rejected.ids)) - self.max_length
+        if excess > 0 and start - excess < 2:
+            self.skipped += 1
+            self.notices.add(
+                f"Skipped: an answer does not fit {self.max_length} tokens, and none is cut. Raise seq_length",
+                example.where,
+            )
+            return
+        if excess > 0:
+            self._note_cut("the prompt lost its start", example)
+            for side in (chosen, rejected):
+                side.ids = self.keep_end(side.ids[:start], start - excess) + side.ids[start:]
+                side.spans = [(first - excess, end - excess) for first, end in side.spans]
+        asked = self.keep_end(chosen.prompt, self.prompt_room) if self.scoring else []
+        yield dataclasses.replace(chosen, prompt=asked, rejected=rejected)
 
     @property
     def prompt_room(self) -> int:

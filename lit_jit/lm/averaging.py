@@ -11,30 +11,31 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lit_jit.lm.internals import multiply_all
-from lit_jit.lm.objectives import Loss
+from lit_jit.lm.loss import Loss
+from lit_jit.lm.objectives import Amount
 
 _TINY = 1e-20
 
 
 @dataclass
-class Sums:
+class _Sums:
     """The loss and its metrics by name, added up over batches."""
 
     values: dict[str, Tensor] = field(default_factory=dict)
-    weight: float = 0.0
+    weight: Amount = 0.0
 
     def add(self, loss: Loss) -> None:
         for name, value in ({"loss": loss.total} | loss.metrics).items():
             self.values[name] = self.values.get(name, 0.0) + value.detach()
-        self.weight += loss.weight
+        self.weight = self.weight + loss.weight
 
 
 class StepAverage:
     """Of one optimizer step."""
 
     def __init__(self) -> None:
-        self._sums = Sums()
-        self._divisor = 1.0
+        self._sums = _Sums()
+        self._divisor: Amount = 1.0
 
     @property
     def has_begun(self) -> bool:
@@ -47,13 +48,13 @@ class StepAverage:
         which `finish` corrects.
         """
         self._sums.add(loss)
-        self._divisor = typical_weight if _batches_per_step(trainer) > 1 else loss.weight or 1.0
+        self._divisor = typical_weight if _batches_per_step(trainer) > 1 else _one_if_zero(loss.weight)
         return loss.total / self._divisor
 
     def finish(self, gradients: list[Tensor], trainer: Trainer) -> dict[str, Tensor]:
         """Corrects the gradients in place, and returns the means."""
         values = self._sums.values
-        own = torch.stack([*values.values(), torch.full_like(values["loss"], self._sums.weight)])
+        own = torch.stack([*values.values(), torch.zeros_like(values["loss"]) + self._sums.weight])
         if trainer.world_size > 1:  # `strategy.reduce` adds a barrier, which makes the host wait for the device
             torch.distributed.all_reduce(own)
         *totals, weight = own
@@ -68,6 +69,10 @@ class StepAverage:
 def total_norm(gradients: list[Tensor]) -> Tensor:
     norm = torch.nn.utils.get_total_norm(gradients)
     return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+
+def _one_if_zero(weight: Amount) -> Amount:
+    return torch.where(weight > 0, weight, 1.0) if isinstance(weight, Tensor) else weight or 1.0
 
 
 def _batches_per_step(trainer: Trainer | None) -> int:

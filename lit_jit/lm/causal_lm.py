@@ -1,8 +1,8 @@
 """The LightningModule for fine-tuning a transformers language model."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from lightning.pytorch import LightningModule
@@ -15,35 +15,32 @@ from lit_jit import formats
 from lit_jit.data.batch import Batch
 from lit_jit.data.layouts.base import Metric
 from lit_jit.data.needs import ModelNeeds
-from lit_jit.data.sft_datamodule import prepared_data_of
+from lit_jit.data.prepared import prepared_data_of
 from lit_jit.data.vocabulary import TokenizerOrName
 from lit_jit.lightning_internals import attached_trainer, settle_resumed_loop
 from lit_jit.lm import adapter_state, sharding
 from lit_jit.lm.added_tokens import embedding_rows
 from lit_jit.lm.answering import generating
 from lit_jit.lm.attention.choice import alternatives_to, check_kernel_name
-from lit_jit.lm.attention.function import rehearse, tree_attention_on
-from lit_jit.lm.attention.kernels import Kernels, backends_for, tree_for
-from lit_jit.lm.attention.tree import Tree
 from lit_jit.lm.averaging import StepAverage, total_norm
 from lit_jit.lm.errors import ModelError
 from lit_jit.lm.evaluation import Evaluation
-from lit_jit.lm.forward import batch_loss
-from lit_jit.lm.head import Head
 from lit_jit.lm.internals import enable_checkpointing
 from lit_jit.lm.limits import max_length, rotary_thresholds
 from lit_jit.lm.load import ModelOrName, is_name, load_model, tokenizer_for
 from lit_jit.lm.lora import LoRA, add_adapters, has_adapters, warn_if_ignored
-from lit_jit.lm.objectives import CrossEntropy, Loss, Objective
-from lit_jit.lm.packing_check import PackingCheck, check_origin
+from lit_jit.lm.objectives import CrossEntropy, Objective
+from lit_jit.lm.packing_check import check_origin
+from lit_jit.lm.passes import Passes
 from lit_jit.lm.precision import WeightTypes, check_updates, seen_as_fp32
-from lit_jit.lm.quantize import check_has_adapters, is_quantized, traceable_dora
+from lit_jit.lm.quantize import check_has_adapters, is_quantized
+from lit_jit.lm.reference import without_reference
 from lit_jit.lm.scoring import Scorer, ScoringSettings
 from lit_jit.optim import OptimSpec, configure, pytorch_adam_with_flat_lr, rounds_at_random
 
 
 class CausalLM(LightningModule):
-    """Trains on batches from `SFTDataModule`. Each optimizer step follows the mean over all its completion tokens.
+    """Trains on batches from `SFTDataModule`. Each optimizer step follows the mean over all its batches and ranks.
 
     Args:
         model: A name, a folder (of a model or an adapter) or a transformers model. Kept at `.model`.
@@ -58,6 +55,7 @@ class CausalLM(LightningModule):
         trust_remote_code: Run code that comes with the model.
         quantize: `"nf4"` keeps the frozen linear layers in 4 bits, for QLoRA.
         dtype: `"bf16"` keeps the weights in bf16, and updates them with stochastic rounding. Adapters stay fp32.
+        objective: What training minimizes. `None` is `CrossEntropy()`.
     """
 
     def __init__(
@@ -75,8 +73,11 @@ class CausalLM(LightningModule):
         trust_remote_code: bool = False,
         quantize: str | None = None,
         dtype: str | None = None,
+        objective: Objective | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(objective, Objective | None):
+            raise ModelError(f"objective is {objective!r}. Give an instance of a subclass of lit_jit.Objective.")
         check_kernel_name(attention)
         self._scoring_settings = ScoringSettings.of(metrics, max_new_tokens)
         # Under `trainer.init_module(empty_init=True)`, the weights stay in their files until they are sharded.
@@ -89,18 +90,18 @@ class CausalLM(LightningModule):
                 enable_checkpointing(self.model)
             self.prepare_weights(peft, unmaps=is_name(model))
         self.optim_spec = optim
-        self.training_objective: Objective = CrossEntropy()
+        self.training_objective = CrossEntropy() if objective is None else objective
         self.last_evaluation = Evaluation()
         self.sample_answers = 0  # how many examples validation answers although no metric needs it
         self.trial_kernel: str | None = None  # the tuner's, for one batch
         self._generate_in_fit = generate_in_fit
-        self._kernels = Kernels(attention)
-        self._head = Head()
-        self._packing_check = PackingCheck()
+        self._passes = Passes(attention)
+        self._packing_check = self._passes.packing_check
+        self.pair_reference = self._passes.reference
+        self.pair_reference.join_state_dict(self)
         self._step_average = StepAverage()
         self._scorer: Scorer | None = None
         self._has_run = False
-        self._latest_batch: tuple[Batch, str] | None = None  # of training, with its kernel
 
     def prepare_weights(self, peft: LoRA | None, unmaps: bool = False) -> None:
         """Adds adapters, and sets each weight's type. Adapters that the model has already are trained further."""
@@ -125,6 +126,7 @@ class CausalLM(LightningModule):
             max_length=max_length(self.model.config),
             thresholds=rotary_thresholds(self.model.config),
             why_not_packed=self._why_not_packed,
+            pairs=self.training_objective.takes_pairs,
         )
 
     @override
@@ -150,9 +152,15 @@ class CausalLM(LightningModule):
         return self.weight_types.trains_bf16 and not has_adapters(self.model)
 
     @override
+    def on_fit_start(self) -> None:
+        if self.trainer.ckpt_path is None and self.trainer.global_step == 0:  # a new run has its own starting model
+            self.pair_reference.clear()
+
+    @override
     def on_train_start(self) -> None:
         settle_resumed_loop(self.trainer)
         check_updates(self.model, self.trainer)
+        self._passes.begin_training(self.model, self.training_objective, self.trainer)
         self._step_average = StepAverage()
         self._has_run = True
 
@@ -162,9 +170,7 @@ class CausalLM(LightningModule):
         if not self._step_average.has_begun:
             self.zero_grad()
         if isinstance(batch, dict) and "sources" in batch:  # a subclass may have batches of its own
-            self._packing_check.check_batch(self.model, batch)
-            with self.trainer.precision_plugin.train_step_context():
-                self._kernels.check(self.model, batch, self._packing_check.support.windows, self.trainer)
+            self._passes.check(self.model, batch, self.trainer)
 
     @override
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
@@ -172,13 +178,14 @@ class CausalLM(LightningModule):
         # Seeded by the batch's place in the run, dropout is the same after a resume.
         torch.manual_seed(batch["seed"])
         kernel = self._kernel(batch)
-        self._latest_batch = (batch, kernel)
-        loss = self._objective_loss(batch, self._tree(batch, kernel), kernel)
+        self._passes.latest = (batch, kernel)
+        tree = self._passes.tree(self.model, batch, kernel)
+        loss = self._passes.loss(self.model, self.training_objective, batch, tree, kernel, self.training)
         return self._step_average.add(loss, batch["scale"], attached_trainer(self))
 
     @override
     def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
-        with self._as_in_forward():
+        with self._passes.as_in_forward(self.model):
             super().backward(loss, *args, **kwargs)
 
     @override
@@ -210,11 +217,11 @@ class CausalLM(LightningModule):
         # A recording pass is eager. A module's first pass is never one, so that a run that only scores compiles too.
         recording_kernel = scorer.recording_kernel(batch) if self._has_run else None
         kernel = recording_kernel or self._kernel(batch)
-        tree = self._tree(batch, kernel)
+        tree = self._passes.tree(self.model, batch, kernel)
         if tree and recording_kernel:  # generation goes on from this pass
             tree.recorded = []
         with generating(kernel) if recording_kernel else nullcontext():
-            loss = self._objective_loss(batch, tree, kernel)
+            loss = self._passes.loss(self.model, self.training_objective, batch, tree, kernel, self.training)
         self._has_run = True
         scorer.add_batch(batch, loss, tree)
 
@@ -245,55 +252,38 @@ class CausalLM(LightningModule):
     @override
     def on_save_checkpoint(self, checkpoint: dict) -> None:
         checkpoint[formats.VERSION_KEY] = formats.CHECKPOINT.version
+        if self.pair_reference:  # beside the weights, which any model must be able to load
+            checkpoint |= self.pair_reference.state()
+            checkpoint["state_dict"] = without_reference(checkpoint["state_dict"])
         if has_adapters(self.model):
             checkpoint["state_dict"] = adapter_state.without_frozen(checkpoint["state_dict"], self)
 
     @override
     def on_load_checkpoint(self, checkpoint: dict) -> None:
         formats.CHECKPOINT.upgrade(checkpoint, "This checkpoint", ModelError)
+        self.pair_reference.clear()
         if has_adapters(self.model) and "state_dict" in checkpoint:
             adapter_state.freeze_unsaved_tokens(checkpoint["state_dict"], self)
             adapter_state.check_fits(checkpoint["state_dict"], self)
+        self.pair_reference.load(checkpoint)
 
     def other_kernels(self, batch: Batch) -> tuple[str, ...]:
         """See `lit_jit.protocols.HasKernels`."""
         if "ends" not in batch:
             return ()
-        others = alternatives_to(self._kernels.setting, self.device, batch["ends"].shape[1])
-        return tuple(kernel for kernel in others if kernel not in self._kernels.failed)
+        kernels = self._passes.kernels
+        others = alternatives_to(kernels.setting, self.device, batch["ends"].shape[1])
+        return tuple(kernel for kernel in others if kernel not in kernels.failed)
 
     def rehearse_attention(self, batch: Batch) -> list[Tensor]:
         """See `lit_jit.protocols.HasKernels`."""
-        kernel = self._kernel(batch)
-        windows = self._packing_check.support.windows
-        tree = tree_for(self.model, batch, kernel, windows)
-        with backends_for(batch, kernel):
-            return [result for window in sorted(windows) for result in rehearse(tree, window)]
+        return self._passes.rehearse(self.model, batch, self._kernel(batch))
 
     def _why_not_packed(self, longest: int) -> str | None:
         return self._packing_check.why_not_packed(self.model, longest, is_ready=not self.weight_types.is_pending)
 
     def _kernel(self, batch: Batch) -> str:
-        return self._kernels.choose(batch, self.trial_kernel, attached_trainer(self))
-
-    def _tree(self, batch: Batch, kernel: str) -> Tree | None:
-        return tree_for(self.model, batch, kernel, self._packing_check.support.windows) if "ends" in batch else None
-
-    def _objective_loss(self, batch: Batch, tree: Tree | None, kernel: str) -> Loss:
-        with backends_for(batch, kernel), traceable_dora(self.model):
-            return batch_loss(self.model, self.training_objective, batch, tree, self._head, self.training)
-
-    @contextmanager
-    def _as_in_forward(self) -> Iterator[None]:
-        """Checkpointed blocks run again in the backward pass."""
-        with ExitStack() as stack:
-            if self._latest_batch:
-                batch, kernel = self._latest_batch
-                stack.enter_context(backends_for(batch, kernel))
-                stack.enter_context(traceable_dora(self.model))
-                if "ends" in batch:
-                    stack.enter_context(tree_attention_on(self.model))
-            yield
+        return self._passes.kernels.choose(batch, self.trial_kernel, attached_trainer(self))
 
     def _new_scorer(self, generates: bool) -> Scorer:
         return Scorer(
@@ -304,5 +294,5 @@ class CausalLM(LightningModule):
             settings=self._scoring_settings,
             generates=generates,
             samples=self.sample_answers,
-            avoids_fused_kernels="sdpa" in self._kernels.failed,
+            avoids_fused_kernels="sdpa" in self._passes.kernels.failed,
         )

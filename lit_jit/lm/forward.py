@@ -16,16 +16,25 @@ from lit_jit.lm.errors import ModelError
 from lit_jit.lm.head import Head, HiddenStates, Predictions, WholeLogits
 from lit_jit.lm.internals import is_compiled
 from lit_jit.lm.lora import base_of
-from lit_jit.lm.objectives import Loss, Objective
+from lit_jit.lm.loss import Loss
+from lit_jit.lm.objectives import Objective
+from lit_jit.lm.reference import Reference
+from lit_jit.lm.targets import Targets
 
 
 def batch_loss(
-    model: PreTrainedModel, objective: Objective, batch: Batch, tree: Tree | None, head: Head, training: bool
+    model: PreTrainedModel,
+    objective: Objective,
+    batch: Batch,
+    tree: Tree | None,
+    head: Head,
+    training: bool,
+    reference: Reference,
 ) -> Loss:
     """With no tree, the rows are padded. In training, a mixture's auxiliary loss is part of the result."""
     with _sparse_tied_embedding(model) if tree else nullcontext():
         predictions, output = _predictions(model, batch, tree, head)
-    loss = objective.loss(batch, predictions)
+    loss = Loss.of(objective, Targets(batch, predictions, reference.log_probs), batch["is_empty"])
     auxiliary_loss = getattr(output, "aux_loss", None)
     if training and tree is None and isinstance(auxiliary_loss, Tensor):
         loss.total = loss.total + _auxiliary_weight(model) * loss.weight * auxiliary_loss

@@ -34,9 +34,10 @@ class PackingCheck:
                 )
         for threshold in rotary_thresholds(model.config):
             if batch["shortest"] <= threshold < batch["longest"]:
-                raise ModelError(
-                    "This batch crosses the model's rotary threshold. Pass the datamodule itself, not its loader."
-                )
+                fix = "Pass the datamodule itself, not its loader."
+                if "pair_keys" in batch:
+                    fix = f"A pair's answers cannot end on either side of it, so set seq_length to {threshold}."
+                raise ModelError(f"This batch crosses the model's rotary threshold. {fix}")
 
 
 def check_origin(batch: Batch) -> None:

@@ -19,7 +19,7 @@ from lit_jit.lm.decode import Prefill
 from lit_jit.lm.errors import ModelError
 from lit_jit.lm.evaluation import Evaluation, Tally
 from lit_jit.lm.export import stop_tokens
-from lit_jit.lm.objectives import Loss
+from lit_jit.lm.loss import Loss
 from lit_jit.lm.packing_check import PackingCheck
 
 
@@ -57,7 +57,7 @@ class Scorer:
         return self._answering.kernel if is_wanted and self._answering.goes_on_from_rows else None
 
     def add_batch(self, batch: Batch, loss: Loss, tree: Tree | None) -> None:
-        self._tally.add_batch(loss, batch["examples"])
+        self._tally.add_batch(loss, batch["examples"], batch.get("source"))
         if not self.generates:
             return
         prefill = None

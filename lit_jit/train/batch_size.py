@@ -6,7 +6,7 @@ Lightning's Tuner is not used, because it drops the callback that compiles, and 
 import gc
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from lit_jit.data.order import OrderedDataModule
 from lit_jit.jit.callback import JitTransform
 from lit_jit.lightning_internals import callbacks_of
 from lit_jit.lm.adapter_state import without_frozen
+from lit_jit.lm.causal_lm import CausalLM
+from lit_jit.swap import replaced
 from lit_jit.train.errors import RunError
 from lit_jit.train.hardware import bare_trainer, quietly
 from lit_jit.train.memory import is_out_of_memory
@@ -53,9 +55,11 @@ def find_batch_size(model: LightningModule, data: LightningDataModule, trainer: 
     if not hasattr(data, "micro_batch_size"):
         raise RunError("find_batch_size sets the datamodule's micro_batch_size, and this one has none. Add it.")
     data.micro_batch_size = 1
-    rows = len(data.train_dataloader().dataset) if isinstance(data, OrderedDataModule) else _LARGEST_BATCH
+    dataset = data.train_dataloader().dataset if isinstance(data, OrderedDataModule) else None
+    rows = len(dataset) if isinstance(dataset, Sized) else _LARGEST_BATCH
     capped = _memory_capped() if trainer.strategy.root_device.type == "cpu" else nullcontext()
-    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]), capped:
+    unreferenced = replaced(model.pair_reference, "is_wanted", False) if isinstance(model, CausalLM) else nullcontext()
+    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]), capped, unreferenced:
         start = _Start(Path(scratch, "start.pt"))
         try:
             data.micro_batch_size = _largest(lambda size: _fits(size, model, data, trainer, start), rows)

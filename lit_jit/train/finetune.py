@@ -100,6 +100,7 @@ def _prepare_model(model: CausalLM, peft: LoRA | None, folder: Path, trains: boo
     if peft is not None:
         model.prepare_weights(peft)
     if trains:
+        model.pair_reference.clear()  # an earlier run's
         check_has_adapters(model.model)
         check_exportable(model.model)
         check_exports(folder, has_adapters(model.model))

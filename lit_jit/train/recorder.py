@@ -8,7 +8,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from typing_extensions import override
 
-from lit_jit.data.sft_datamodule import SFTDataModule, prepared_data_of
+from lit_jit.data.prepared import prepared_data_of
+from lit_jit.data.sft_datamodule import SFTDataModule
 from lit_jit.jit.callback import JitTransform
 from lit_jit.jit.report import JitReport
 from lit_jit.lightning_internals import callbacks_of, datamodule_of, set_logger_step
@@ -133,7 +134,8 @@ def _scores(trainer: Trainer, pl_module: LightningModule) -> dict[str, float | N
     if not isinstance(pl_module, CausalLM):
         return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
     scores: dict[str, float | None] = dict(pl_module.last_evaluation.scores)
-    scores["val_loss"] = scores.pop("loss", None)
+    for name in ["loss", *(name for name in scores if name.startswith("loss/"))]:
+        scores[f"val_{name}"] = scores.pop(name, None)
     return scores
 
 

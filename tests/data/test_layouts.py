@@ -21,7 +21,7 @@ CHAT = [
 def stored(data, role="train"):
     data.setup("fit")
     table = data.prepared_data.splits[role].table
-    return [table[index] for index in range(len(table))]
+    return table.examples(list(range(len(table))))
 
 
 def texts(rows, tokenizer, kind=SFTDataModule, **options):

@@ -53,6 +53,8 @@ def job(
     validate_every=None,
     extra=(),
     attention="auto",
+    objective=None,
+    datamodule=SquadDataModule,
     **options,
 ):
     module = CausalLM(
@@ -61,6 +63,7 @@ def job(
         max_new_tokens=3,
         generate_in_fit=False,
         attention=attention,
+        objective=objective,
     )
     settings = {"seq_length": 160, "micro_batch_size": 1, "val_fraction": 0.2} | dict(data)
     callbacks = [
@@ -75,7 +78,7 @@ def job(
     runner = trainer(
         **{"logger": True, "enable_checkpointing": True, "log_every_n_steps": 1} | options, callbacks=callbacks
     )
-    return finetune(module, SquadDataModule(rows or ROWS, **settings), runner, folder, resume, optim, peft)
+    return finetune(module, datamodule(rows or ROWS, **settings), runner, folder, resume, optim, peft)
 
 
 def weights(folder):

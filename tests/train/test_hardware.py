@@ -5,6 +5,7 @@ from lit_jit.lm.attention.tree import Tree
 from lit_jit.lm.forward import batch_loss
 from lit_jit.lm.head import Head
 from lit_jit.lm.objectives import CrossEntropy
+from lit_jit.lm.reference import Reference
 from lit_jit.train.hardware import _recompute_pointwise
 from tests.helpers import flat_gradient, questions, tiny_model
 
@@ -22,7 +23,13 @@ def step(tokenizer):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         loss = batch_loss(
-            model, CrossEntropy(), batch, Tree(batch["ends"], batch["position_ids"], "tiled"), Head(), False
+            model,
+            CrossEntropy(),
+            batch,
+            Tree(batch["ends"], batch["position_ids"], "tiled"),
+            Head(),
+            False,
+            Reference(),
         ).total
     with torch.profiler.profile() as profile:
         loss.backward()

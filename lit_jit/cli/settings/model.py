@@ -12,7 +12,7 @@ from lit_jit.cli.settings.base import setting
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """Model"""
+    """Model and loss"""
 
     lora: bool = setting(False, "train adapters only")
     lora_rank: int = setting(16, "of the adapters")
@@ -23,6 +23,7 @@ class ModelSettings:
     frozen_bf16: bool = setting(False, "keep the frozen base in bf16")
     quantize: Literal["nf4"] | None = setting(None, "keep the frozen base in 4 bits (QLoRA); it implies --lora")
     dtype: Literal["fp32", "bf16"] | None = setting(None, "bf16 trains 16-bit weights, with stochastic rounding")
+    label_smoothing: float = setting(0.0, "the share of each target that is spread over the vocabulary")
     activation_checkpointing: bool = setting(False, "less memory, for a second forward pass")
     attention: Literal["auto", "tiled", "sdpa", "flex"] = setting("auto", "the kernel for packed rows")
     trust_remote_code: bool = setting(False, "run code that comes with the model")
@@ -39,6 +40,7 @@ class ModelSettings:
             trust_remote_code=self.trust_remote_code,
             quantize=self.quantize,
             dtype=self.dtype,
+            objective=fdl.Config(lit_jit.CrossEntropy, self.label_smoothing),
         )
 
     def _adapters(self, name: str) -> fdl.Config | None:

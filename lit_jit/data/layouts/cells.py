@@ -22,6 +22,10 @@ _key = lru_cache(1024)(column_key)
 Escape = Callable[[str, str], str]  # takes a text and its place
 
 
+def unescaped(text: str, where: str) -> str:
+    return text
+
+
 def unboxed(value: Value) -> Value:
     """What NumPy and pandas hold, as plain Python."""
     if type(value).__name__ == "NAType":
@@ -57,6 +61,10 @@ class Cells:
         if not isinstance(row, dict):
             raise DataError(f"{where} must be an object with named fields.")
         return Cells(row, where, self.escape, self.notices)
+
+    def read_child(self, row: Row) -> "Cells":
+        """Of text that was read already, and must not be escaped again."""
+        return Cells(row, self.where, unescaped, self.notices)
 
     def has(self, column: str) -> bool:
         return not _is_null(self.values.get(column))

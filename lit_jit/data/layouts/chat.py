@@ -52,8 +52,8 @@ class ChatPair(Layout):
 
     @override
     def read(self, cells: Cells) -> Example:
-        completion = _turns(cells, "completion", "assistant") if self.labelled else []
-        conversation = read_conversation(cells, _turns(cells, "prompt", "user") + completion, self.labelled)
+        completion = as_turns(cells, "completion", "assistant") if self.labelled else []
+        conversation = read_conversation(cells, as_turns(cells, "prompt", "user") + completion, self.labelled)
         in_prompt = len(conversation.turns) - len(completion)
         conversation.weights[:in_prompt] = [0.0] * in_prompt
         return Example.of_conversation(conversation, self.labelled)
@@ -62,17 +62,25 @@ class ChatPair(Layout):
 def has_turns(cells: Cells) -> bool:
     """As JSON text only where every side is, since a completion may well be about turns."""
     sides = [cells.values[column] for column in ("prompt", "completion") if cells.has(column)]
-    as_lists = any(isinstance(side, list | tuple) and side and isinstance(side[0], dict) for side in sides)
-    return as_lists or all(map(_is_json_of_turns, sides))
+    return any(map(_is_list_of_turns, sides)) or all(map(_is_json_of_turns, sides))
+
+
+def holds_turns(value: object) -> bool:
+    return _is_list_of_turns(value) or _is_json_of_turns(value)
+
+
+def _is_list_of_turns(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], dict)
 
 
 def _is_json_of_turns(value: object) -> bool:
     return isinstance(value, str) and bool(_OPENS_AS_TURNS.match(value))
 
 
-def _turns(cells: Cells, column: str, role: str) -> list[Cells]:
+def as_turns(cells: Cells, column: str, role: str) -> list[Cells]:
+    """A text is one turn of that role."""
     value = cells.value(column)
     cells.notices.has_corrections |= _is_json_of_turns(value)
     if isinstance(value, list | tuple) or _is_json_of_turns(value):
         return cells.children(column)
-    return [cells.child({"role": role, "content": value}, column)]
+    return [cells.child(value if isinstance(value, dict) else {"role": role, "content": value}, column)]

@@ -10,7 +10,8 @@ from lit_jit.data.errors import MAX_EXAMPLE_CHARS, DataError, too_large
 from lit_jit.data.example import Example
 from lit_jit.data.layouts import LAYOUTS
 from lit_jit.data.layouts.base import Layout
-from lit_jit.data.layouts.cells import Cells, Escape, check_limits
+from lit_jit.data.layouts.cells import Cells, Escape, check_limits, unescaped
+from lit_jit.data.layouts.preference import Preference
 from lit_jit.data.layouts.prompt import Templated
 from lit_jit.data.layouts.squad import Squad, flattened
 from lit_jit.data.layouts.template import Template
@@ -21,10 +22,6 @@ from lit_jit.data.sources.split import Split
 from lit_jit.data.unused import may_hold_content
 
 Read = tuple[Layout, Example]
-
-
-def _unescaped(text: str, where: str) -> str:
-    return text
 
 
 def _fits_with_answer(layout: Layout, cells: Cells) -> bool:
@@ -41,6 +38,7 @@ class ExampleReader:
     encoding: str | None = None
     squad_only: bool = False
     as_chat: bool = False  # flat layouts go through the chat template
+    pairs: bool | None = None  # see `ModelNeeds`
     labelled: bool = True
     limit: int | None = None  # of the examples in a split
 
@@ -65,7 +63,7 @@ class ExampleReader:
         notices.unused.columns_were_chosen = self.prompt is not None or not self.labelled
         layout = None
         count = 0
-        for cells in islice(self._rows(split, notices, escape or _unescaped), self.limit):
+        for cells in islice(self._rows(split, notices, escape or unescaped), self.limit):
             layout = self._choose(candidates, layout, cells)
             yield layout, self._example(layout, cells, count)
             count += 1
@@ -81,13 +79,20 @@ class ExampleReader:
         prompt = None if self.prompt is None else Template(self.prompt)
         completion = None if self.completion is None else Template(self.completion)
         kinds = LAYOUTS
-        if self.squad_only:
+        if self.pairs and self.labelled:
+            kinds = [Preference]
+        elif self.squad_only:
             kinds = [Squad]
         elif prompt:
             kinds = [Templated]
         return [kind(self.labelled, prompt, completion, self.as_chat) for kind in kinds]
 
     def _example(self, layout: Layout, cells: Cells, number: int) -> Example:
+        if isinstance(layout, Preference) and self.pairs is False and self.labelled:
+            raise DataError(
+                f"{cells.where} is a preference pair. Train on it with recipes.dpo or objective=lit_jit.DPO(). "
+                "To learn the chosen answers alone, give --prompt '{prompt}' --completion '{chosen}'."
+            )
         example = layout.read(cells)
         if example.characters > MAX_EXAMPLE_CHARS:
             raise too_large(cells.where)
@@ -117,6 +122,13 @@ class ExampleReader:
     def _refuse(self, candidates: list[Layout], cells: Cells) -> NoReturn:
         names = ", ".join(repr(str(name)[:40]) for name in cells.names[:30])
         found = f"{cells.where}: the columns are {names}"
+        if isinstance(candidates[0], Preference):
+            wanted = ["chosen", "rejected", *(candidates[0].prompt.columns if candidates[0].prompt else [])]
+            missing = next(key for key in wanted if key not in cells.values)
+            raise DataError(
+                f"{found}, so {missing!r} is missing. Preference training needs 'chosen' and 'rejected', and 'prompt' "
+                "unless both begin with it. Add or rename the column."
+            )
         if isinstance(candidates[0], Templated):
             missing = next(key for key in candidates[0].needed_keys if key not in cells.values)
             raise DataError(

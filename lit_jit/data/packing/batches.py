@@ -21,8 +21,8 @@ class LaidRow:
     used: int  # tokens before the padding
 
 
-def lay_out(sequences: list[np.ndarray], row_length: int, share: bool) -> LaidRow:
-    """With `share`, a common prefix stands once. Padding sees only itself."""
+def lay_out(sequences: list[np.ndarray], row_length: int, share: bool, has_pairs: bool = False) -> LaidRow:
+    """With `share`, a common prefix stands once, and so does a pair's in any case. Padding sees only itself."""
     row = LaidRow(
         ids=np.zeros(row_length, np.int64),
         positions=np.zeros(row_length, np.int64),
@@ -37,7 +37,7 @@ def lay_out(sequences: list[np.ndarray], row_length: int, share: bool) -> LaidRo
     path = np.empty(0, np.int64)
     for index in order:
         ids = sequences[index]
-        common = common_prefix(ids, previous_ids) if share else 0
+        common = common_prefix(ids, previous_ids) if share or (has_pairs and index % 2) else 0
         new = np.arange(row.used, row.used + len(ids) - common)
         path = np.concatenate([path[:common], new])
         row.used += len(new)
@@ -56,15 +56,18 @@ def make_batch(
     seed: int = 0,
     scale: float = 1.0,
     mean_weight: float | None = None,
+    has_pairs: bool = False,
 ) -> Batch:
     """`mean_weight` is that of all training targets. Its own mean would cancel the weight of a step of one passage."""
-    laid = [lay_out([example.ids for example in row], row_length, share=packing == "shared") for row in rows]
+    laid = [lay_out([example.ids for example in row], row_length, packing == "shared", has_pairs) for row in rows]
     examples = [example for row in rows for example in row]
     slots = [number * row_length + path for number, row in enumerate(laid) for path in row.paths]
     own = _targets_of(examples, slots)
     sources, targets, entries = _merge_equal(own.sources, own.tokens)
-    weights = np.bincount(entries, own.weights)
+    weights = np.bincount(entries, own.weights * bool(own.count))
     lengths = [len(example.ids) for example in examples] or [0]
+    count = len(examples) // 2 if has_pairs else own.count
+    weight = sum(example.weight for example in examples[::2]) if has_pairs else float(weights.sum())
     batch = Batch(
         input_ids=_stacked([row.ids for row in laid]),
         sources=torch.from_numpy(sources),
@@ -73,10 +76,12 @@ def make_batch(
         target_entries=torch.from_numpy(entries),
         target_examples=torch.from_numpy(own.examples),
         target_weights=torch.from_numpy(own.weights).float(),
-        examples=len(examples),
+        example_weights=torch.tensor(own.example_weights or [1.0] * (1 + has_pairs)),
+        is_empty=not own.count,
+        examples=count if has_pairs else len(examples),
         tokens=sum(row.used for row in laid),
-        weight=float(weights.sum()),
-        divisor=float(weights.sum()) if mean_weight is None else own.count * mean_weight,
+        weight=weight,
+        divisor=weight if mean_weight is None else count * mean_weight,
         shortest=min(lengths),
         longest=max(lengths),
         records=[example.record for example in examples if example.record],
@@ -84,6 +89,8 @@ def make_batch(
         seed=seed,
         scale=scale,
     )
+    if has_pairs:
+        batch["pair_keys"] = [example.pair_key for example in examples[::2]]
     if packing == "padded":
         real_tokens = torch.tensor([row.used or 1 for row in laid])  # attention needs one token even in an empty row
         row_of_source, column_of_source = np.divmod(sources, row_length)
@@ -111,14 +118,19 @@ class _Targets:
     examples: np.ndarray
     weights: np.ndarray
     count: int
+    example_weights: list[float]  # of the examples that have targets
 
 
 def _targets_of(examples: list[StoredExample], slots: list[np.ndarray]) -> _Targets:
     sources = []
     tokens = []
     weights = []
+    example_weights = []
     for example, its_slots in zip(examples, slots, strict=True):
         before_target = np.flatnonzero(example.loss[1:])
+        if not len(before_target):  # it is only scored
+            continue
+        example_weights.append(example.weight)
         sources.append(its_slots[before_target])
         tokens.append(example.ids[before_target + 1])
         of_turns = example.token_weights
@@ -126,10 +138,12 @@ def _targets_of(examples: list[StoredExample], slots: list[np.ndarray]) -> _Targ
             example.weight * (np.ones(len(example.ids)) if of_turns is None else of_turns)[before_target + 1]
         )
     counts = [len(part) for part in sources]
-    if not sum(counts):  # a rank with nothing to do still takes part in the step, at weight 0
-        return _Targets(np.zeros(1, np.int64), np.zeros(1, np.int32), np.zeros(1, np.int64), np.zeros(1), count=0)
-    owners = np.repeat(np.arange(len(examples)), counts)
-    return _Targets(np.concatenate(sources), np.concatenate(tokens), owners, np.concatenate(weights), sum(counts))
+    if not sum(counts):  # a rank with nothing to do still takes part in the step
+        return _Targets(np.zeros(1, np.int64), np.zeros(1, np.int32), np.zeros(1, np.int64), np.ones(1), 0, [])
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return _Targets(
+        np.concatenate(sources), np.concatenate(tokens), owners, np.concatenate(weights), sum(counts), example_weights
+    )
 
 
 def _merge_equal(sources: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

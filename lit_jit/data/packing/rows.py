@@ -56,7 +56,7 @@ class PrefixTree:
     @staticmethod
     def of(ids: pa.ChunkedArray, lengths: np.ndarray, examples: np.ndarray) -> "PrefixTree":
         order = pc.sort_indices(ids).to_numpy().astype(np.int64)
-        order = order[np.isin(order, examples)]
+        order = np.repeat(order, np.bincount(examples, minlength=len(order))[order])
         common = np.zeros(len(order), np.int64)
         sequences = _Sequences(ids)
         for place, (before, example) in enumerate(pairwise(sequences.each_of(order)), 1):

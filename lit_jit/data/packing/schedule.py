@@ -1,5 +1,6 @@
 """Packs a table into rows, and deals the rows out in batches."""
 
+import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,35 +23,39 @@ class Step:
 
     rows: list[int]
     seed: int
+    in_cycle: int = 0  # which epoch's rows they are
 
 
 @dataclass
 class Packer:
-    """The first `count` examples of a table, in length classes that no row or batch may mix."""
+    """Examples of a table, in classes that no row or batch may mix."""
 
     table: TokenTable
     packing: str
-    thresholds: tuple[int, ...]  # between the classes
-    count: int | None = None
+    thresholds: tuple[int, ...]  # lengths between the classes
+    chosen: np.ndarray | None = None  # sorted, and with any repeats. None is each example once.
     spreads_copies: bool = False
+    parts_sources: bool = False  # into classes too, so that each gets its own loss
 
     @cached_property
-    def lengths(self) -> np.ndarray:
-        return self.table.lengths[: self.count]
+    def indices(self) -> np.ndarray:
+        return np.arange(len(self.table)) if self.chosen is None else self.chosen
 
     @cached_property
     def _classes(self) -> list[np.ndarray]:
-        labels = np.searchsorted(sorted(self.thresholds), self.lengths)
-        return [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        labels = np.searchsorted(sorted(self.thresholds), self.table.lengths[self.indices])
+        if self.parts_sources:
+            labels += self.table.source_numbers(self.indices) * (len(self.thresholds) + 1)
+        return [self.indices[labels == label] for label in np.unique(labels)]
 
     @cached_property
     def _trees(self) -> list[PrefixTree]:
-        return [PrefixTree.of(self.table.ids, self.table.lengths, examples) for examples in self._classes]
+        return [PrefixTree.of(self.table.ids, self.table.sizes, examples) for examples in self._classes]
 
     def tokens(self) -> int:
         """About the fewest that the rows could hold in all."""
         if self.packing != "shared":
-            return int(self.lengths.sum())
+            return int(self.table.sizes[self.indices].sum())
         return sum(tree.tokens * len(tree.order) // self._distinct(tree) for tree in self._trees)
 
     def usual_prefix(self) -> int:
@@ -68,9 +73,9 @@ class Packer:
             pack = spread_bundles if self.spreads_copies else PrefixTree.bundles
             parts = [tree.rows(pack(tree, row_length, random.Random(seed))) for tree in self._trees]
         elif self.packing == "packed":
-            parts = [packed_rows(self.lengths, examples, row_length, seed) for examples in self._classes]
+            parts = [packed_rows(self.table.sizes, examples, row_length, seed) for examples in self._classes]
         else:
-            parts = [single_rows(self.lengths, examples) for examples in self._classes]
+            parts = [single_rows(self.table.lengths, examples) for examples in self._classes]
         members = [row for part in parts for row in part.members]
         lengths = [length for part in parts for length in part.lengths]
         classes = np.repeat(np.arange(len(parts)), [len(part.members) for part in parts])
@@ -86,7 +91,7 @@ class Schedule:
     def steps(self, epoch: int, *, batch_size: int, rank: int, ranks: int, shuffle: bool, seed: int) -> list[Step]:
         """This rank's batches. Ranks that run out get empty ones, so that none waits and no example repeats."""
         rng = np.random.default_rng([seed, epoch])
-        order = self._shuffled(rng) if shuffle else np.arange(len(self.classes))
+        order = self.order(rng, shuffle)
         batches = []
         short_batches = []
         for label in np.unique(self.classes):
@@ -102,7 +107,12 @@ class Schedule:
         steps = [Step(rows, seed) for rows, seed in zip(batches, seeds, strict=True)]
         return steps[rank::ranks]
 
-    def _shuffled(self, rng: np.random.Generator) -> np.ndarray:
+    def step_count(self, batch_size: int, ranks: int) -> int:
+        return math.ceil(np.ceil(np.bincount(self.classes) / batch_size).sum() / ranks)
+
+    def order(self, rng: np.random.Generator, shuffle: bool) -> np.ndarray:
+        if not shuffle:
+            return np.arange(len(self.classes))
         order = rng.permutation(len(self.classes))
         if not self.groups_by_length or len(order) <= _RUN:
             return order

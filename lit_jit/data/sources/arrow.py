@@ -1,6 +1,6 @@
 """Typed tables: Parquet files and `datasets` objects."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import datasets
@@ -30,6 +30,17 @@ def read_dataset(dataset: datasets.Dataset, name: str) -> Iterator[PlacedRow]:
         for values in zip(*batch.values(), strict=True):
             number += 1
             yield _row(dict(zip(batch, values, strict=True))), f"{name}, row {number}"
+
+
+def read_stream(stream: Iterable, name: str, epoch: int) -> Iterator[PlacedRow]:
+    if isinstance(stream, datasets.IterableDataset):
+        copy = stream.with_format(None)  # the user's own keeps its epoch
+        copy.set_epoch(epoch)  # for its shuffle
+        stream = copy
+    for number, row in enumerate(stream, 1):
+        if not isinstance(row, Mapping):
+            raise DataError(f"{name}, row {number} is a {type(row).__name__}. Give a dict for each row.")
+        yield _row(dict(row)), f"{name}, row {number}"
 
 
 def _row(row: Row) -> Row:

@@ -22,6 +22,7 @@ class ReadOptions:
     is_header: Callable[[Collection[str]], bool]  # whether these column keys are the ones wanted
     encoding: str | None = None
     notices: Notices = field(default_factory=Notices)
+    streams: bool = False  # a file may be larger than memory
 
 
 def column_key(name: str) -> str:

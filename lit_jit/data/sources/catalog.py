@@ -1,6 +1,6 @@
 """The named parts of a source, and which of them make up a split."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lit_jit.data.errors import DataError
 from lit_jit.data.sources.files import file_format
@@ -27,6 +27,7 @@ class Catalog:
     is_folder: bool = False  # then the parts of one role are joined
     skipped: list[str] = field(default_factory=list)
     has_corrections: bool = False  # see `Notices`
+    streams: bool = False
     _taken: dict[Part, str] = field(default_factory=dict)  # with the role that each was given
 
     def take_named(self, name: str, role: str, setting: str) -> Split:
@@ -84,11 +85,11 @@ class Catalog:
     def _take(self, parts: list[Part], role: str) -> Split:
         self._taken |= dict.fromkeys(parts, role)
         if not self.is_folder:
-            return parts[0].content
+            return replace(parts[0].content, is_stream=self.streams)
         files = tuple(file for part in parts for file in part.content.files)
         if len({file_format(path) for path in files} - {".txt"}) > 1:
             raise DataError(f"{', '.join(map(str, files))} may be one data set in several formats. Keep one format.")
-        return Split(self.name, files)
+        return Split(self.name, files, is_stream=self.streams)
 
     def _names(self) -> str:
         return listed(dict.fromkeys(part.names[0] for part in self.parts)) or "none"

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import TypeAlias
 
 import datasets
+import torch
 
 from lit_jit.data.errors import DataError, MissingSourceError
 from lit_jit.data.sources.files import file_format
 from lit_jit.errors import reason_of
 
 Loaded: TypeAlias = datasets.Dataset | datasets.DatasetDict
+LoadedStream: TypeAlias = datasets.IterableDataset | datasets.IterableDatasetDict | torch.utils.data.IterableDataset
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?::(?P<configuration>[\w.-]+))?")
 
 

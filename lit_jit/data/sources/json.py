@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lit_jit.data.errors import DataError, too_deep
 from lit_jit.data.sources.base import Number, PlacedRow, ReadOptions, Row, Value, column_key
-from lit_jit.data.sources.text import text_file
+from lit_jit.data.sources.text import open_lines
 from lit_jit.data.unused import listed
 
 _WRAPPERS = ("data", "rows", "examples", "items", "records", "train")
@@ -82,7 +82,7 @@ def _wanted(row: Row, options: ReadOptions) -> bool:
 
 
 def _values(path: Path, options: ReadOptions) -> Iterator[tuple[Value, str]]:
-    with text_file(path, options).open() as stream:
+    with open_lines(path, options) as stream:
         for number, line in enumerate(stream, 1):
             start = _skip(line, 0)
             if start == len(line):

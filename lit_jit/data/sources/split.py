@@ -1,16 +1,18 @@
 """One split of a source, and the names by which splits are known."""
 
+import dataclasses
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import datasets
 
 from lit_jit.data.errors import DataError
-from lit_jit.data.sources.arrow import read_dataset
+from lit_jit.data.sources.arrow import read_dataset, read_stream
 from lit_jit.data.sources.base import PlacedRow, ReadOptions
 from lit_jit.data.sources.files import read_file
 
@@ -23,16 +25,25 @@ SPLIT_NAMES = {
 
 @dataclass
 class Split:
-    """Files, a list of dicts or a `Dataset`. It can be read any number of times."""
+    """Files, a list of dicts, a `Dataset` or a stream. It can be read any number of times."""
 
     name: str
     files: tuple[Path, ...] = ()
     items: Sequence[Mapping] = ()
     dataset: datasets.Dataset | None = None
+    stream: Iterable | None = None
+    placed: Sequence[PlacedRow] = ()  # some rows of a stream
+    is_stream: bool = False  # it is read as training goes, whatever it holds
 
-    def rows(self, options: ReadOptions) -> Iterator[PlacedRow]:
+    def head(self, count: int, options: ReadOptions) -> "Split":
+        return Split(self.name, placed=list(islice(self.rows(options), count)))
+
+    def rows(self, options: ReadOptions, epoch: int = 0) -> Iterator[PlacedRow]:
+        yield from self.placed
+        if self.stream is not None:
+            yield from read_stream(self.stream, self.name, epoch)
         for file in self.files:
-            yield from read_file(file, options)
+            yield from read_file(file, dataclasses.replace(options, streams=self.is_stream))
         for number, row in enumerate(self.items, 1):
             where = f"{self.name}, row {number}"
             if not isinstance(row, Mapping):

@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -39,6 +41,21 @@ def text_file(path: Path, options: ReadOptions) -> TextFile:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise DataError(f"{path}, line {line}: a zero byte; the file is damaged or not text. {_NOT_TEXT}")
     return TextFile(path, text.removeprefix("\ufeff").encode(errors="surrogatepass"))
+
+
+@contextmanager
+def open_lines(path: Path, options: ReadOptions) -> Iterator[IO[str]]:
+    """An encoding cannot be told from a part of a file, so a stream is UTF-8 unless the user names another."""
+    if not options.streams:
+        with text_file(path, options).open() as lines:
+            yield lines
+        return
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding=options.encoding or "utf-8-sig") as lines:
+            yield lines
+    except (UnicodeError, LookupError) as error:
+        raise DataError(f"{path} cannot be streamed as text ({error}). Name its encoding with encoding=.") from None
 
 
 def _decode(data: bytes, path: Path, options: ReadOptions) -> str:

@@ -1,5 +1,6 @@
 """What a checkpoint needs beyond Lightning's own, so that a resumed run is the same run."""
 
+import dataclasses
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from lit_jit.lightning_internals import callbacks_of, restart_loader, settle_res
 from lit_jit.lm.causal_lm import CausalLM
 from lit_jit.lm.fingerprint import base_checksum
 from lit_jit.lm.lora import base_of, has_adapters
+from lit_jit.lm.objectives import CrossEntropy, Objective
 from lit_jit.lm.quantize import is_quantized
 from lit_jit.lm.sharding import is_sharded
 from lit_jit.optim import OptimSpec, settings_of
@@ -42,12 +44,22 @@ def fixed_settings(
             settings[formats.BASE_CHECKSUM_KEY] = base_checksum(model.model, model.tokenizer, starts_anew)
         settings["quantized"] = is_quantized(model.model)
         settings["trained in bf16"] = model.trains_in_bf16()
+        settings["objective"] = _described(model.training_objective)
         settings["lora"] = None
         if has_adapters(model.model):
             lora = model.model.active_peft_config
             settings["lora"] = {key: getattr(lora, key, None) for key in ("r", "lora_alpha", "lora_dropout")}
         optim = optim or model.optim_spec
     return settings | settings_of(optim)
+
+
+def _described(objective: Objective) -> str:
+    """With the plain values among a dataclass's fields. Other attributes may be state that changes as it trains."""
+    fields: tuple = dataclasses.fields(objective) if dataclasses.is_dataclass(objective) else ()
+    values = {field.name: getattr(objective, field.name) for field in fields if field.init}
+    numbers = {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
+    texts = {name: value for name, value in values.items() if isinstance(value, str)}
+    return f"{type(objective).__name__}({', '.join(f'{name}={value}' for name, value in (numbers | texts).items())})"
 
 
 @dataclass(frozen=True)
@@ -71,8 +83,8 @@ def find_resume_point(folder: Path, resume: Resume, settings: formats.Settings) 
     settings = {formats.BASE_CHECKSUM_KEY: checksum} | settings  # only the first rank compares it
     if checksum and checksum == settings[formats.BASE_CHECKSUM_KEY]:
         del saved["model"]  # the same weights may have moved
-    if "lora" in saved:
-        saved = {"quantized": False, "trained in bf16": False} | saved  # as in 0.2.0
+    if "lora" in saved:  # 0.2.0 had no other values of these
+        saved = {"quantized": False, "trained in bf16": False, "objective": _described(CrossEntropy())} | saved
     refuse_changes(saved, settings)
     rank_zero_info(f"Resuming from {path}, after step {checkpoint['global_step']}.")
     counts = checkpoint.get("callbacks", {}).get(formats.MONITOR_KEY, {})

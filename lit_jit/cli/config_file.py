@@ -1,0 +1,71 @@
+"""The settings in a file for `--config`, or in a run's config.json. Nothing in either is imported or called."""
+
+from pathlib import Path
+
+import yaml
+
+from lit_jit import formats
+from lit_jit.cli.keys import Keys, Values, admits, choices, key_named, parse
+from lit_jit.train.errors import RunError
+from lit_jit.train.json_files import read_json
+
+_COMMA_SEPARATED = ("mix", "lora_target_modules")
+_PLAIN_TAGS = [f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")]
+
+
+class _Unquoted(str):
+    """Its key decides its type. YAML's own rules would make text of `3e-4`, and false of `jit: off`."""
+
+
+def read(path: Path) -> dict:
+    return _read_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else read_json(path, formats.CONFIG)
+
+
+def values_in(content: dict, keys: Keys, path: Path) -> Values:
+    stored = content.get("settings", content)
+    if not isinstance(stored, dict):
+        raise RunError(f"{path}: 'settings' must be an object of keys and values.")
+    named = {name.replace("-", "_"): value for name, value in stored.items() if name != formats.VERSION_KEY}
+    values = {}
+    for name, value in named.items():
+        key = key_named(keys, name, f" in {path}")
+        if isinstance(value, list) and name in _COMMA_SEPARATED:
+            value = ",".join(map(str, value))
+        elif isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = [str(item) for item in value]
+        elif type(value) in (int, float) and choices(key)[0] is str:
+            value = str(value)
+        values[name] = value if admits(key, value) else parse(keys, name, value, f" (in {path})")
+    return values
+
+
+def _read_yaml(path: Path) -> dict:
+    try:
+        document = yaml.compose(path.read_bytes(), yaml.BaseLoader)  # nodes only: no object is constructed
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise RunError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}. Mend the file.") from None
+    content = {} if document is None else _value(document, path, depth=0)
+    if not isinstance(content, dict):
+        raise RunError(f"{path} must hold keys with their values, one a line, such as `lr: 3e-4`.")
+    return content
+
+
+def _value(node: yaml.Node, path: Path, depth: int) -> object:
+    place = f"{path}, line {node.start_mark.line + 1}"
+    if node.tag not in _PLAIN_TAGS:
+        raise RunError(f"{place}: the tag {node.tag} is not a plain value. Remove it.")
+    if isinstance(node, yaml.ScalarNode):
+        if node.style is not None:
+            return node.value
+        return None if node.value in ("", "~") else _Unquoted(node.value)
+    if depth > 2:  # under `settings`, a key's list. An alias could nest without end.
+        raise RunError(f"{place}: settings are not nested. Write one key a line, such as `lr: 3e-4`.")
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, path, depth + 1) for item in node.value]
+    content = {}
+    for key, value in node.value:
+        name = str(_value(key, path, depth + 1))
+        if name in content:
+            raise RunError(f"{path}, line {key.start_mark.line + 1}: {name!r} is given twice. Keep one.")
+        content[name] = _value(value, path, depth + 1)
+    return content

@@ -1,0 +1,123 @@
+"""Trains on a stream, one window of rows at a time.
+
+Every rank reads and packs the whole stream, and builds only its own batches. So all agree on where it ends, with no
+message between them. A resume reads up to its window again, which a shuffled stream's own `state_dict` does not match.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from lit_jit.data.batch import Batch
+from lit_jit.data.errors import DataError
+from lit_jit.data.needs import ModelNeeds
+from lit_jit.data.notices import Notices
+from lit_jit.data.packing.dataset import RowDataset
+from lit_jit.data.packing.rows import Row
+from lit_jit.data.packing.schedule import Packer
+from lit_jit.data.sources.split import Split
+from lit_jit.data.store import TokenTable
+from lit_jit.data.tokenizing import Tokenizing
+
+WINDOW = 2048  # of the source's rows. Checkpoints count in windows.
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the next batch starts. Checkpoints hold these fields' names."""
+
+    epoch: int = 0
+    batches_done: int = 0
+    window: int = 0
+    rows_done: int = 0  # of the window's packed rows
+    checksum: str = ""  # of the window
+
+
+@dataclass(frozen=True)
+class Stream:
+    split: Split
+    tokenizing: Tokenizing
+    needs: ModelNeeds
+
+
+@dataclass
+class _PackedRow:
+    table: TokenTable
+    members: Row
+    length_class: int
+    after: Place
+
+
+@dataclass
+class StreamBatches(IterableDataset):
+    """One rank's batches, each with the place after it."""
+
+    stream: Stream
+    head: RowDataset  # of the first window, which fixes the shape and the scale of all batches
+    rank: int
+    ranks: int
+    shuffle: bool
+    seed: int
+    start: Place = Place()
+
+    def __iter__(self) -> Iterator[tuple[Batch, Place]]:
+        size = self.head.batch_size
+        done = self.start.batches_done
+        for _, rows in groupby(self._rows(), key=lambda row: row.length_class):
+            while step := list(islice(rows, size * self.ranks)):
+                own = step[self.rank * size : (self.rank + 1) * size]
+                examples = [row.table.examples(row.members) for row in own]
+                seed = np.random.default_rng([self.seed, self.start.epoch, done, self.rank]).integers(2**62)
+                done += 1
+                yield self.head.batch(examples, int(seed)), dataclasses.replace(step[-1].after, batches_done=done)
+
+    def _rows(self) -> Iterator[_PackedRow]:
+        start = self.start
+        for window, table in self._tables():
+            checksum = table.stats.checksum[:16]
+            if window == start.window and start.checksum not in ("", checksum):
+                break
+            if not len(table):
+                continue
+            schedule = Packer(table, self.head.packing, self.head.thresholds, spreads_copies=True).schedule(
+                self.head.row_length, self.seed
+            )
+            order = schedule.order(np.random.default_rng([self.seed, start.epoch, window]), self.shuffle)
+            order = order[np.argsort(schedule.classes[order], kind="stable")].tolist()
+            for done in range(start.rows_done if window == start.window else 0, len(order)):
+                members = schedule.rows.members[order[done]]
+                length_class = np.searchsorted(sorted(self.head.thresholds), table.lengths[members[0]])
+                yield _PackedRow(table, members, int(length_class), Place(start.epoch, 0, window, done + 1, checksum))
+            start = dataclasses.replace(start, checksum="")
+        if start.checksum:
+            raise DataError(
+                f"This checkpoint cannot be resumed: from row {start.window * WINDOW + 1:,} on, the stream is not what "
+                "it was. Restore its data and its seed, or start a new run."
+            )
+
+    def _tables(self) -> Iterator[tuple[int, TokenTable]]:
+        tokenizing = self.stream.tokenizing
+        split = self.stream.split
+        notices = Notices()
+        rows = split.rows(tokenizing.reader.options(notices), self.start.epoch)
+        rows = islice(rows, self.start.window * WINDOW, None)
+        for window, placed in enumerate(iter(lambda: list(islice(rows, WINDOW)), []), self.start.window):
+            table = tokenizing.in_memory(Split(split.name, placed=placed), notices)
+            self.stream.needs.check_ids(table.stats.largest_id)
+            news = notices.new_warnings()
+            if (self.start.epoch, window) == (0, 0):  # its warnings came before training
+                news = [] if table.stats.checksum == self.head.table.stats.checksum else [_UNREPEATABLE]
+            for text in news if self.rank == 0 and self.start.epoch == 0 else ():
+                warnings.warn(text, stacklevel=1)
+            yield window, table
+
+
+_UNREPEATABLE = (
+    "The stream gives other rows each time that it is read, so this run cannot be resumed, and the rows that were read "
+    "before training are not trained on. Make it start afresh on each pass, with a fixed seed."
+)
