@@ -5,25 +5,26 @@
 
 # ruff: noqa: SLF001
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from lightning.fabric.plugins import CheckpointIO
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.loops.loop import _Loop
-from lightning.pytorch.loops.progress import _ProcessedTracker, _Progress
 from lightning.pytorch.strategies import ModelParallelStrategy
-from lightning.pytorch.trainer.connectors.logger_connector import logger_connector
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from lit_jit.swap import replaced
+
+if TYPE_CHECKING:  # the callback imports this file, and must do so wherever these have moved
+    from lightning.pytorch.loops.progress import _ProcessedTracker, _Progress
 
 # Where the loop stands. Lightning has no public way to ask.
 
@@ -53,8 +54,8 @@ def data_position(trainer: Trainer) -> tuple[int, int]:
     return epoch, done
 
 
-def _current(progress: _Progress) -> _ProcessedTracker:
-    return cast(_ProcessedTracker, progress.current)
+def _current(progress: "_Progress") -> "_ProcessedTracker":
+    return cast("_ProcessedTracker", progress.current)
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -77,6 +78,11 @@ def unwritten_metrics(trainer: Trainer) -> dict[str, Tensor]:
 # Resuming.
 
 
+def weights_only_option() -> dict:
+    """Lightning 2.5 has no such argument. There, `finetune` has read the checkpoint safely before Lightning does."""
+    return {"weights_only": True} if "weights_only" in inspect.signature(Trainer.fit).parameters else {}
+
+
 def restart_loader(trainer: Trainer) -> None:
     """Lightning starts the loader, which draws its seed, before a callback can restore the random state."""
     assert trainer.fit_loop._data_fetcher is not None
@@ -89,6 +95,8 @@ def settle_resumed_loop(trainer: Trainer) -> None:
     Under `max_steps`, Lightning misreads a checkpoint from an epoch's end hooks. It enters a finished epoch again, and
     counts one that was cut short as finished.
     """
+    from lightning.pytorch.loops.loop import _Loop
+
     loop = trainer.fit_loop
     epochs = loop.epoch_progress
     batches = loop.epoch_loop.batch_progress
@@ -96,7 +104,7 @@ def settle_resumed_loop(trainer: Trainer) -> None:
     if not (loop.is_resuming and loop.restarting and saved_in_end_hooks):
         return
     finished = batches.is_last_batch or _current(batches).processed >= trainer.num_training_batches
-    for count in (cast(_ProcessedTracker, epochs.total), _current(epochs)):
+    for count in (cast("_ProcessedTracker", epochs.total), _current(epochs)):
         if not finished:
             count.processed -= 1
         count.completed = count.processed
@@ -128,6 +136,8 @@ def saves_sharded_checkpoints(trainer: Trainer) -> bool:
 
 def is_default_logger(logger: Logger, trainer: Trainer) -> bool:
     """Lightning keeps no record of whether it made a logger itself."""
+    from lightning.pytorch.trainer.connectors.logger_connector import logger_connector
+
     has_tensorboard = logger_connector._TENSORBOARD_AVAILABLE or logger_connector._TENSORBOARDX_AVAILABLE
     default_kind = logger_connector.TensorBoardLogger if has_tensorboard else logger_connector.CSVLogger
     return (
@@ -185,7 +195,7 @@ def _load_sharded(strategy: ModelParallelStrategy, path: str | Path, weights_onl
             for group, values in zip(optimizer.param_groups, state["param_groups"], strict=True):
                 group.update(values, params=group["params"])
     try:
-        return type(strategy).load_checkpoint(strategy, path, weights_only)
+        return type(strategy).load_checkpoint(strategy, path, **weights_only_option())
     finally:
         strategy.optimizers = optimizers
 

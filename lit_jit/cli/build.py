@@ -1,10 +1,8 @@
 """Builds a recipe's config in this process. It is apart from the command line, which must not wait for torch."""
 
 import inspect
-import logging
 import sys
-import warnings
-from typing import TextIO, TypeVar
+from typing import TypeVar
 
 import fiddle as fdl
 import torch
@@ -21,39 +19,9 @@ from lit_jit.train.errors import RunError
 
 Built = TypeVar("Built")
 
-# Advice that does not apply: batches are laid out ahead of time, and the folder is the user's choice.
-_NOISE = (
-    r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty|have no `validation_step`"
-    r"|Total length of `list`)"
-)
-
 
 def is_leader() -> bool:
     return getattr(rank_zero_only, "rank", 0) == 0
-
-
-def _no_advertisement(record: logging.LogRecord) -> bool:
-    return "Tip:" not in record.getMessage() and "No Buildables found" not in record.getMessage()
-
-
-def _show_warning(
-    message: Warning | str,
-    category: type[Warning],
-    filename: str,
-    lineno: int,
-    file: TextIO | None = None,
-    line: str | None = None,
-) -> None:
-    if is_leader():
-        print(f"warning: {message}", file=sys.stderr)
-
-
-def tidy_output() -> None:
-    """One line a warning, from rank zero. The caller restores the warning settings."""
-    warnings.filterwarnings("ignore", _NOISE)
-    warnings.showwarning = _show_warning
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_no_advertisement)
-    logging.getLogger().addFilter(_no_advertisement)  # fiddle's
 
 
 def preview(config: fdl.Buildable, count: int, values: Values) -> None:
@@ -78,14 +46,16 @@ def preview(config: fdl.Buildable, count: int, values: Values) -> None:
 
 def run(config: fdl.Buildable, saved: dict) -> object:
     """`saved` is what the run's config.json is to hold."""
+    import datasets
     from transformers.utils.logging import disable_progress_bar
 
     from lit_jit.train.finetune import finetune
     from lit_jit.train.folder import claimed_folder
     from lit_jit.train.run import recipe_config
 
-    if not is_leader():
+    if not is_leader() or not sys.stderr.isatty():
         disable_progress_bar()
+        datasets.disable_progress_bars()
     torch.manual_seed(saved["settings"].get("seed", 0))  # adapters start from random values
     token = recipe_config.set(saved)
     try:

@@ -11,6 +11,7 @@ from typing import Any
 import fiddle as fdl
 
 from lit_jit import formats
+from lit_jit.cli.console import tidy_output
 from lit_jit.cli.keys import Keys, keys_of
 from lit_jit.cli.output import closing_lines
 from lit_jit.cli.parser import fail, parse_arguments
@@ -50,10 +51,11 @@ def _carry_out(recipe: Recipe, keys: Keys, arguments: argparse.Namespace) -> obj
     if arguments.print_config:
         print(to_json(saved, formats.CONFIG))
         return None
-    from lit_jit.cli import build
-
     with warnings.catch_warnings():
-        build.tidy_output()
+        tidy_output()
+        from lit_jit.cli import build
+
+        tidy_output()  # again, since imports put their own warning filters first
         if arguments.preview is not None:
             build.preview(recipe(**values), arguments.preview, values)
             return None

@@ -1,8 +1,7 @@
-"""What a recipe prints for its user."""
+"""What a recipe prints on standard output."""
 
 import io
 import json
-import os
 import shlex
 import sys
 from pathlib import Path
@@ -25,12 +24,6 @@ def print_text(text: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(encoding="utf-8")
     print(text)
-
-
-def warn(text: str) -> None:
-    """For before torch is imported, so the launcher's variables tell the rank."""
-    if all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID")):
-        print(f"warning: {text}", file=sys.stderr)
 
 
 def closing_lines(folder: Path, values: dict) -> list[str]:

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from lit_jit.cli.console import warn
 from lit_jit.cli.keys import Values
-from lit_jit.cli.output import warn
 
 
 def without_own_code(saved: Values, folder: Path, overrides: Values) -> Values:

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from lit_jit.cli import config_file
+from lit_jit.cli.console import warn
 from lit_jit.cli.keys import Keys, Values, choices, key_named, own_help, parse
-from lit_jit.cli.output import warn
 from lit_jit.cli.parser import flag_of
 from lit_jit.cli.trust import without_own_code
 from lit_jit.train import ownership

@@ -114,7 +114,8 @@ class Tokenizing:
 
     def _write(self, folder: Path, role: str, stream: Iterable[Read], notices: Notices) -> TableStats:
         encoder = self.encoder(scoring=role != "train", notices=notices)
-        shown = tqdm(stream, f"Tokenizing {role}", unit=" examples", delay=1, disable=not self.shows_progress)
+        is_hidden = None if self.shows_progress else True  # None shows it on a terminal only
+        shown = tqdm(stream, f"Tokenizing {role}", unit=" examples", delay=1, disable=is_hidden)
         layouts = self._layouts[role] = {}
         stats = write_table(folder / f"{role}.arrow", _encoded(shown, encoder, layouts))
         stats.layout = " and ".join(dict.fromkeys(layout.name for layout in layouts))

@@ -2,28 +2,26 @@
 
 from lit_jit.jit import namespaces  # isort: skip  # before Lightning, to see which of its packages the user imported
 
-import dataclasses
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
-from lit_jit.formats import WIDENING_KEY
-from lit_jit.jit.backends import check_backend
-from lit_jit.jit.backends.inductor import check_accumulation, check_sharding
-from lit_jit.jit.compilation import Compilation
 from lit_jit.jit.config import JitConfig, backend_name, unused_options
 from lit_jit.jit.errors import JitConfigError
 from lit_jit.jit.report import JitReport, totals
-from lit_jit.jit.tracker import Tracker
-from lit_jit.jit.tuning.plans import Plan
-from lit_jit.jit.tuning.tuner import Tuner
-from lit_jit.jit.widen import Widening
+from lit_jit.jit.support import what_is_missing
+from lit_jit.jit.uncompiled import Uncompiled
 from lit_jit.lightning_internals import callbacks_of
+
+if TYPE_CHECKING:
+    from lit_jit.jit.compilation import Compilation
+    from lit_jit.jit.tuning.tuner import Tuner
 
 
 class JitTransform(namespaces.Callback):
@@ -52,7 +50,6 @@ class JitTransform(namespaces.Callback):
         self._logs = log  # Lightning sets `log` on every callback
         self._configs = [item for item in configs if backend_name(item)]
         for item in self._configs:
-            check_backend(item)
             if unused := unused_options(item):
                 rank_zero_warn(f"JitTransform: the {backend_name(item)} backend ignores {' and '.join(unused)}.")
         self._forget()
@@ -63,12 +60,13 @@ class JitTransform(namespaces.Callback):
         self._replaced = False
         self._engine = self._new_engine(rank)
 
-    def _new_engine(self, rank: int) -> Compilation | Tuner:
-        if not self._tune:
-            return Compilation(self._configs, Tracker(self.report, rank))
+    def _new_engine(self, rank: int) -> "Compilation | Tuner | Uncompiled":
         configs = list(self.config) if isinstance(self.config, Sequence) else [self.config]
-        named = Plan.named(self._tune) if isinstance(self._tune, str) else None
-        return Tuner(configs, self.report, rank, named)
+        if missing := what_is_missing():
+            return Uncompiled(configs, self.report, missing if self._configs or self._tune else None)
+        from lit_jit.jit.engines import new_engine
+
+        return new_engine(configs, self._tune, self.report, rank)
 
     def runs_custom_ops(self) -> bool:
         """See `lit_jit.protocols.Compiler`."""
@@ -83,28 +81,22 @@ class JitTransform(namespaces.Callback):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for config in self._configs:
-            check_accumulation(config, trainer.accumulate_grad_batches, pl_module.device)
-            check_sharding(config, pl_module, pl_module.device)
+        if not what_is_missing():
+            from lit_jit.jit.engines import check_fit
+
+            check_fit(self._configs, trainer, pl_module)
         with suppress(JitConfigError):  # another callback may yet add the modules; the next hook insists
             self._on_stage_start(trainer, pl_module)
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict) -> None:
-        if self._replaced:
-            return
-        if self._engine.widening is not None:
-            checkpoint[WIDENING_KEY] = dataclasses.asdict(self._engine.widening)
-        if isinstance(self._engine, Tuner):
+        if not self._replaced:
             self._engine.save(checkpoint)
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict) -> None:
         self._adopt(trainer, pl_module)
-        if isinstance(self._engine, Tuner):
-            self._engine.load(checkpoint, trainer)
-        if WIDENING_KEY in checkpoint:
-            self._engine.widen_as(Widening(**checkpoint[WIDENING_KEY]))
+        self._engine.load(checkpoint, trainer)
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:

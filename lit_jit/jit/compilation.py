@@ -1,5 +1,6 @@
 """One list of configs at work on one LightningModule, batch by batch."""
 
+import dataclasses
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -8,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch import Tensor
 
+from lit_jit.formats import WIDENING_KEY
 from lit_jit.jit import step
 from lit_jit.jit.backends.inductor import uses_cuda_graphs
 from lit_jit.jit.config import JitConfig, backend_name
@@ -40,12 +42,13 @@ class Compilation:
     def runs_custom_ops(self) -> bool:
         return all(backend_name(config) == "torch" for config in self.configs)
 
-    @property
-    def widening(self) -> Widening | None:
-        return self.selection.widening if self.selection.widens else None
+    def save(self, checkpoint: dict) -> None:
+        if self.selection.widens:
+            checkpoint[WIDENING_KEY] = dataclasses.asdict(self.selection.widening)
 
-    def widen_as(self, widening: Widening) -> None:
-        self.selection.widening = widening
+    def load(self, checkpoint: dict, trainer: Trainer) -> None:
+        if WIDENING_KEY in checkpoint:
+            self.selection.widening = Widening(**checkpoint[WIDENING_KEY])
 
     def install(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.selection.refresh(trainer, pl_module)

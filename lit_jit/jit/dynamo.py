@@ -7,6 +7,7 @@ tests/jit has a test for each behaviour read here, so a torch release that moves
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import torch
 import torch._dynamo
@@ -17,6 +18,8 @@ from torch._prims_common import clone_preserve_strides
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
+
+from lit_jit.swap import replaced
 
 TracingError = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
 RestartTracing = exc.RestartAnalysis  # raised through a backend to ask for another trace
@@ -87,6 +90,11 @@ def has_global_hooks() -> bool:
 
 def eager_backward_lowering() -> AbstractContextManager[None]:
     """Compile the backward graph with the forward one, so that its failure arrives before anything has run."""
+    if torch.__version__ < "2.10":  # it has this as an argument only
+        from torch._functorch import aot_autograd
+
+        prepare = partial(aot_autograd.prepare_aot_module_simplified, force_non_lazy_backward_lowering=True)
+        return replaced(aot_autograd, "prepare_aot_module_simplified", prepare)
     return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
 
 

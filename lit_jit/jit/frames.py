@@ -134,8 +134,10 @@ class FrameCompiler:
     def _settings(self) -> ExitStack:
         rules = self.rules
         settings = _SETTINGS | (_STEP_SETTINGS if rules.is_step else {})
+        config = torch._dynamo.config  # noqa: SLF001
         stack = ExitStack()
-        stack.enter_context(torch._dynamo.config.patch(settings))  # noqa: SLF001
+        # Where an older torch lacks one, what it guards against shows in the report as a break or a fallback.
+        stack.enter_context(config.patch({name: value for name, value in settings.items() if hasattr(config, name)}))
         stack.enter_context(rules.cache())
         if not torch.compiler.config.job_id:  # with one, the user keeps these sizes between runs
             stack.enter_context(patch.object(pgo, "_CODE_STATE", self._sizes_seen))

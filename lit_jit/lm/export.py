@@ -24,6 +24,7 @@ from lit_jit.lm.added_tokens import is_resized, name_of
 from lit_jit.lm.errors import ModelError
 from lit_jit.lm.fingerprint import checksum_of
 from lit_jit.lm.lora import base_of, has_adapters
+from lit_jit.lm.older_readers import add_older_names
 from lit_jit.lm.shards import Shards
 from lit_jit.swap import replaced
 
@@ -155,6 +156,7 @@ def _as_os_error() -> Iterator[None]:
 
 def _write_extras(extras: Extras, folder: Path) -> None:
     _save_tokenizer(extras, folder)
+    add_older_names(folder)
     prompt_format = extras.data.prompt_format if extras.data else PromptFormat()
     prompt_format.write(folder)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 
 def set_attention(model: PreTrainedModel, name: str) -> None:
@@ -33,7 +33,7 @@ def block_class_names(model: PreTrainedModel) -> Collection[str]:
     return model._no_split_modules or ()
 
 
-def build_from_config(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+def build_from_config(kind: type[PreTrainedModel], config: PretrainedConfig) -> PreTrainedModel:
     """`AutoModel.from_config` would not know a class of the user's own."""
     return kind._from_config(config, dtype=torch.float32)
 

@@ -1,9 +1,9 @@
 """The lengths that matter to a model, read from its config."""
 
-from transformers import PreTrainedConfig
+from transformers import PretrainedConfig
 
 
-def max_length(config: PreTrainedConfig) -> int | None:
+def max_length(config: PretrainedConfig) -> int | None:
     for name in ("max_position_embeddings", "max_seq_len"):
         limit = getattr(config.get_text_config(), name, None)
         if isinstance(limit, int) and limit > 0:
@@ -11,7 +11,7 @@ def max_length(config: PreTrainedConfig) -> int | None:
     return None
 
 
-def rotary_thresholds(config: PreTrainedConfig) -> tuple[int, ...]:
+def rotary_thresholds(config: PretrainedConfig) -> tuple[int, ...]:
     """Longrope switches every position's frequencies once the longest in the batch passes these."""
     parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
     tables = [table for table in (parameters, *parameters.values()) if isinstance(table, dict)]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from lit_jit.data.errors import DataError
@@ -38,6 +39,11 @@ def is_name(model: ModelOrName) -> bool:
 
 def load_model(given: ModelOrName, trust_remote_code: bool, types: WeightTypes, quantizes: bool) -> PreTrainedModel:
     """With `types.is_pending`, or to be quantized, the weights stay mapped from their files."""
+    if transformers.__version__.startswith("4."):  # it keeps rotary settings and loaded weights in other ways
+        raise ModelError(
+            f"Fine-tuning needs transformers 5.0 or later, and this is {transformers.__version__}. "
+            "Run: pip install --upgrade transformers peft. JitTransform works with either version."
+        )
     if isinstance(given, str | os.PathLike):
         dtype = torch.bfloat16 if types.frozen_bf16 else torch.float32
         model = _base_from_name(given, trust_remote_code, "auto" if types.is_pending or quantizes else dtype)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from lit_jit.lm.internals import build_from_config
 from lit_jit.lm.lora import base_of
@@ -24,7 +24,7 @@ class Miniature:
     reaches: dict[int, int]  # the real ones, by those that stand in for them
 
 
-def reaches_within(config: PreTrainedConfig, longest: int) -> dict[str, int]:
+def reaches_within(config: PretrainedConfig, longest: int) -> dict[str, int]:
     settings = config.get_text_config().to_dict().items()
     found = {name: value for name, value in settings if REACH.search(name) and not name.endswith("layers")}
     return {name: value for name, value in found.items() if type(value) is int and 0 < value < longest}

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
@@ -96,7 +97,8 @@ class Passes:
             batch_size, model.device.type == "cpu", trainer.global_rank, trainer.world_size
         )
         is_shown = trainer.is_global_zero and trainer.progress_bar_callback is not None
-        shown = tqdm(batches, "Reference log-probabilities", unit=" batches", delay=1, disable=not is_shown)
+        rank_zero_info("Computing the starting model's log-probabilities of all pairs.")
+        shown = tqdm(batches, unit=" batches", delay=1, leave=False, disable=None if is_shown else True)
         self.reference.compute(shown, partial(self._run_eagerly, model, trainer), trainer.world_size)
         sharding.reshard(model)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from lit_jit.data.packing.batches import make_batch
 from lit_jit.data.store import StoredExample
@@ -35,7 +35,7 @@ class PackingSupport:
     decodes: bool = False  # generation can share a cache between examples too
 
 
-def probe_length(config: PreTrainedConfig, longest: int) -> int:
+def probe_length(config: PretrainedConfig, longest: int) -> int:
     """Long enough to pass every window that the longest example passes."""
     length = max([_USUAL_LENGTH, *(reach + 8 for reach in reaches_within(config, longest).values())])
     return max(min(length, longest), _LEAST_LENGTH)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_jit.extras import import_extra
@@ -33,7 +33,7 @@ def check_has_adapters(model: nn.Module) -> None:
         raise ModelError("A quantized model trains adapters only. Give peft=lit_jit.LoRA(), or --lora.")
 
 
-def check_stored_kind(config: PreTrainedConfig) -> bool:
+def check_stored_kind(config: PretrainedConfig) -> bool:
     """Whether the checkpoint is quantized already. Only a kind that can be trained through and undone passes."""
     stored = getattr(config, "quantization_config", None)
     if stored is None:

@@ -132,18 +132,19 @@ def _export_stage(trainer: Trainer, stages: list[Stage]) -> Stage:
 def _run_stages(
     model: LightningModule, data: LightningDataModule, trainer: Trainer, run: Run, checkpoint: Path | None
 ) -> None:
+    safely = lightning_internals.weights_only_option()
     if Stage.BEFORE in run.stages:
         run.stage = Stage.BEFORE
         rank_zero_info("Scoring." if run.is_in_last_stage else "Scoring before training.")
         trainer.validate(model, datamodule=data, verbose=False)
     if Stage.FIT in run.stages:
         run.stage = Stage.FIT
-        trainer.fit(model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+        trainer.fit(model, datamodule=data, ckpt_path=checkpoint, **safely)
         checkpoint = run.best_checkpoint() if run.exports_after is Stage.AFTER else None
     if Stage.AFTER in run.stages:
         run.stage = Stage.AFTER
         rank_zero_info(f"Scoring {checkpoint or 'after training'}.")
-        trainer.validate(model, datamodule=data, ckpt_path=checkpoint, verbose=False, weights_only=True)
+        trainer.validate(model, datamodule=data, ckpt_path=checkpoint, verbose=False, **safely)
 
 
 def _check_arguments(

@@ -9,7 +9,7 @@ import psutil
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.memory import is_oom_error
-from transformers import PreTrainedConfig
+from transformers import PretrainedConfig
 
 from lit_jit.data.sft_datamodule import SFTDataModule
 from lit_jit.lm import quantize, sharding
@@ -48,7 +48,7 @@ class Estimate:
         return self.weights + self.training + self.activations
 
 
-def activation_bytes(config: PreTrainedConfig, tokens: int, itemsize: int, checkpoints: bool) -> float:
+def activation_bytes(config: PretrainedConfig, tokens: int, itemsize: int, checkpoints: bool) -> float:
     """For a block like Llama's. It keeps about ten vectors of the model's width and four of its MLP's."""
     width = config.hidden_size
     inner = getattr(config, "intermediate_size", None)

@@ -34,7 +34,7 @@ def test_real_backends_match_eager_and_dump(name, backend, tmp_path):
 
 def test_lstm_says_why_it_has_no_graph():
     transform = cheap(on_error="raise")
-    with pytest.warns(UserWarning, match="no graph.*LSTM.*zoo.py"):
+    with pytest.warns(UserWarning, match="no graph.*(LSTM|function call).*zoo.py"):
         assert_same_state(fit_zoo("lstm", transform), fit_zoo("lstm"))
     assert (transform.report.graphs, transform.report.fallbacks) == (0, 1)
 

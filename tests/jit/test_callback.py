@@ -8,7 +8,6 @@ import lightning as L
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
@@ -218,7 +217,7 @@ def test_users_exceptions_pass_through_and_spoil_nothing(on_error):
     module = fit(lambda: stack(block=Picky), transform := cheap(on_error=on_error))
     with pytest.raises(KeyError, match="mine"):
         module.model(torch.ones(3, 8))
-    with pytest.raises(RuntimeError, match="^mat1 and mat2 shapes"):
+    with pytest.raises(RuntimeError, match="^(addmm: )?mat1 and mat2 shapes"):
         module.model[1](torch.ones(4, 5))
     module.model(torch.ones(5, 8))
     assert all_compiled(transform)
@@ -251,7 +250,7 @@ def test_weight_averaging_and_late_adapters():
         def on_train_start(self, trainer, module):
             module.model[1] = nn.Sequential(module.model[1], nn.Tanh())
 
-    for make in (Adapt, WeightAveraging):
+    for make in (Adapt, getattr(L.pytorch.callbacks, "WeightAveraging", Adapt)):  # it came with Lightning 2.6
         assert_same_state(fit(stack, transform := cheap(), make()), fit(stack, make()))
         assert all_compiled(transform)
 

@@ -31,7 +31,7 @@ class OutputSettings:
         check_positive("log_every_n_steps", self.log_every_n_steps)
 
     def callbacks(self) -> list[fdl.Config]:
-        from lightning.pytorch.callbacks import TQDMProgressBar
+        from lit_jit.train.logging.progress import progress_kind
 
         checkpoints = fdl.Config(
             lit_jit.Checkpoints,
@@ -41,8 +41,7 @@ class OutputSettings:
             keep=self.keep_checkpoints,
             export=self.export,
         )
-        # The Rich progress bar shows nothing until the end when the output is a file.
-        return [checkpoints, fdl.Config(TQDMProgressBar)]
+        return [checkpoints, fdl.Config(progress_kind())]
 
     def trainer_arguments(self, out: str | None, on_cpu: bool) -> dict[str, object]:
         default_interval = 1 if on_cpu else 10  # a logged step waits for the GPU

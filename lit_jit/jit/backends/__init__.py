@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from lit_jit.jit.backends.base import Backend, Sink
 from lit_jit.jit.config import JitConfig, backend_name
-from lit_jit.jit.errors import MissingBackendError
+from lit_jit.jit.errors import MissingBackendError, brief
 
 # name: (file, class, modules it needs, what installs them)
 _BACKENDS = {
@@ -25,7 +25,12 @@ def _backend_class(config: JitConfig) -> type[Backend]:
     file, class_name, needs, command = _BACKENDS[name]
     if missing := [module for module in needs if find_spec(module) is None]:
         raise MissingBackendError(f"The {name} backend needs {missing[0]}, which is not installed. Run: {command}")
-    return getattr(import_module(f"{__name__}.{file}"), class_name)
+    try:
+        return getattr(import_module(f"{__name__}.{file}"), class_name)
+    except (ImportError, AttributeError) as error:
+        raise MissingBackendError(
+            f"The {name} backend does not import beside this torch ({brief(error)}). Use the default backend."
+        ) from error
 
 
 def check_backend(config: JitConfig) -> None:

@@ -18,7 +18,6 @@ from lit_jit.jit.tuning.live import LiveSearch
 from lit_jit.jit.tuning.memory import Choice
 from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.runner import Runner
-from lit_jit.jit.widen import Widening
 
 _MUCH_LONGER = 4  # times as long as a run that was too short for some trials. Such a run searches again.
 _ENDLESS = 10**12  # batches. JSON has no infinity.
@@ -48,14 +47,9 @@ class Tuner:
     def runs_custom_ops(self) -> bool:
         return self._runner.compilation.runs_custom_ops
 
-    @property
-    def widening(self) -> Widening | None:
-        return None if self._live else self._runner.compilation.widening
-
-    def widen_as(self, widening: Widening) -> None:
-        (self._runner.compilation if self._choice else self._runner.fixed_defaults).widen_as(widening)
-
     def save(self, checkpoint: dict) -> None:
+        if not self._live:
+            self._runner.compilation.save(checkpoint)
         if self._choice:
             checkpoint[PLAN_KEY] = self._choice.stored()
 
@@ -64,6 +58,7 @@ class Tuner:
         choice = Choice.read(checkpoint.get(PLAN_KEY))
         if self._named is None and choice and choice.device == trainer.strategy.root_device.type:
             self._settle(dataclasses.replace(choice, short_run=None), trainer, origin="from the checkpoint")
+        (self._runner.compilation if self._choice else self._runner.fixed_defaults).load(checkpoint, trainer)
 
     def start_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._take_named(trainer)

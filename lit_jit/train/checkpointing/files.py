@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from lightning.fabric.plugins import TorchCheckpointIO
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from typing_extensions import override
 
@@ -31,8 +32,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     @override
     def load_checkpoint(self, path: str | Path, map_location: object = None, weights_only: bool | None = None) -> dict:
-        # Lightning's default is a function, with which torch cannot load an optimizer's 8-bit state.
-        return super().load_checkpoint(path, map_location or "cpu", weights_only)  # type: ignore[arg-type]
+        # Lightning's own maps with a function, with which torch cannot load 8-bit state, and 2.5's would run code.
+        with get_filesystem(path).open(str(path), "rb") as file:
+            return torch.load(file, "cpu", weights_only=weights_only is not False)
 
 
 def checkpoint_name(step: int) -> str:

@@ -6,7 +6,9 @@ from pathlib import Path
 from lit_jit.atomic import atomic_path
 from lit_jit.train.logging.metrics_file import read_metrics
 
-_COLUMNS = 3
+_COLUMNS = 5
+_LOSS_HEIGHT = 5.0  # inches
+_SMALL_HEIGHT = 1.7
 _NOT_PLOTTED = ("step", "epoch", "val_examples")
 _FEW_POINTS = 12
 
@@ -19,11 +21,14 @@ def plot_curves(folder: Path) -> None:
     panels = _panels(folder)
     if not panels:
         return
-    rows = math.ceil(len(panels) / _COLUMNS)
-    figure = Figure(figsize=(12, 2.8 * rows), layout="constrained")
     loss_first = sorted(panels, key=lambda title: title != "loss")
-    for number, title in enumerate(loss_first, 1):
-        axes = figure.add_subplot(rows, _COLUMNS, number, title=title.replace("_", " "), xlabel="step")
+    small_rows = math.ceil((len(panels) - 1) / _COLUMNS)
+    heights = [max(_LOSS_HEIGHT, small_rows * _SMALL_HEIGHT), *[_SMALL_HEIGHT] * small_rows]
+    figure = Figure(figsize=(12, sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(len(heights), _COLUMNS, height_ratios=heights)
+    for number, title in enumerate(loss_first):
+        place = grid[_COLUMNS + number - 1] if number else grid[0, :]
+        axes = figure.add_subplot(place, title=title.replace("_", " "), xlabel=None if number else "step")
         for name, points in panels[title].items():
             steps, values = zip(*points, strict=True)
             axes.plot(steps, values, marker="o" if len(points) < _FEW_POINTS else None, label=name)
@@ -39,7 +44,7 @@ def _panels(folder: Path) -> dict[str, _Curves]:
     for step, row in sorted(read_metrics(folder).items()):
         for name, value in row.items():
             if name not in _NOT_PLOTTED and not name.startswith("jit/") and _is_number(value):
-                curves = panels.setdefault("loss" if name.endswith("loss") else name, {})
+                curves = panels.setdefault("loss" if name.partition("/")[0].endswith("loss") else name, {})
                 curves.setdefault(name, []).append((step, float(value)))
     return panels
 
