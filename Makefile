@@ -4,15 +4,19 @@ TORCH ?= 2.13.0
 MARKS ?= not full
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+CALLBACK_TESTS := tests/jit/ tests/test_versions.py
+NEEDS_CAUSAL_LM := tests/jit/tuning/test_kernels.py
 
-.PHONY: run test test-all lint smoke bench bench-dpo bench-callback gpu-check test-torch
+# One thread a worker: the models are tiny, and most of the time goes to tracing and importing.
+pytest = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)" $(ARGS)
+
+.PHONY: run test test-all lint smoke bench bench-dpo bench-callback gpu-check reference test-torch test-oldest test-newest test-light
 
 run: $(READY)
 	$(BIN)/python -m recipes.squad --data sample $(ARGS)
 
-# One thread a worker: the models are tiny, and most of the time goes to tracing and importing.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)" $(ARGS)
+	$(call pytest,$(VENV))
 
 test-all:
 	$(MAKE) --no-print-directory test MARKS=
@@ -40,9 +44,32 @@ bench-callback: $(READY)
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
+reference: $(READY)
+	$(BIN)/python docs/write_reference.py
+
 # The callback's tests on another torch: make test-torch TORCH=2.11.0
 test-torch:
 	$(MAKE) test-all VENV=.venv-torch$(TORCH) ARGS=tests/jit
+
+# The callback works beside transformers 4.57, and fine-tuning from 5.0 on.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) .ci/oldest.py > .venv-oldest/pins.txt
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/pins.txt --editable '.[dev]'
+	$(call pytest,.venv-oldest) $(CALLBACK_TESTS) --ignore $(NEEDS_CAUSAL_LM)
+	.venv-oldest/bin/pip install --quiet transformers==5.0.0
+	$(call pytest,.venv-oldest) $(NEEDS_CAUSAL_LM) $(filter-out $(CALLBACK_TESTS),$(wildcard tests/*/ tests/test_*.py)) tests/test_versions.py
+
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	$(call pytest,.venv-newest)
+
+test-light:
+	$(PYTHON) -m venv .venv-light
+	.venv-light/bin/pip install --quiet torch==$(TORCH) lightning
+	.venv-light/bin/pip install --quiet --no-deps .
+	cd .venv-light && awk '/^```$$/ && found {exit} found; /^```python/ {found=1}' ../README.md | bin/python -
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

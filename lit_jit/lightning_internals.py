@@ -101,7 +101,7 @@ def settle_resumed_loop(trainer: Trainer) -> None:
     epochs = loop.epoch_progress
     batches = loop.epoch_loop.batch_progress
     saved_in_end_hooks = 0 < _current(epochs).started == _current(epochs).processed
-    if not (loop.is_resuming and loop.restarting and saved_in_end_hooks):
+    if not (trainer.ckpt_path and loop.restarting and saved_in_end_hooks):
         return
     finished = batches.is_last_batch or _current(batches).processed >= trainer.num_training_batches
     for count in (cast("_ProcessedTracker", epochs.total), _current(epochs)):

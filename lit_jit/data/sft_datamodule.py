@@ -47,13 +47,16 @@ class SFTDataModule(OrderedDataModule):
         tokenizer: A name, a transformers tokenizer, or an object with `text_to_ids` and `eos_id`. `None`: the model's.
         val_source: Validation data, or a dict of named sources that each get their own loss. Without it, the source's
             own validation split, else `val_fraction` of the source.
+        val_fraction: The share to hold out, in whole passages or prompts.
         prompt: A template over columns, such as `"{question}\\n"`. Without it, the columns decide the layout.
         completion: The template for the part that carries loss.
         weight_column: Weights each example's tokens in the mean.
         seq_length: Tokens in a row. `None` chooses from the data.
         micro_batch_size: Rows per device. `None` chooses from the hardware.
         packing: `"shared"` (packed rows, common prefixes once), `"packed"` or `"padded"`.
-        encoding: Of text files, where the guess is wrong.
+        shuffle: Give the rows a new order in each epoch.
+        seed: Decides the held-out examples, the order and dropout.
+        encoding: The encoding of text files, where the guess is wrong.
         special_tokens: Read a special token's spelling in a cell as that token.
         eval_examples: Validate and test on the first so many examples only.
         chat_template: `True` sends flat layouts through the tokenizer's chat template. A model's name or a `.jinja`

@@ -20,6 +20,7 @@ from torch import nn
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo import convert_frame, pgo, trace_rules
 from torch._dynamo.types import ConvertFrameReturn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from lit_jit.jit import dynamo, places
@@ -53,6 +54,8 @@ _STEP_SETTINGS = {
     # Traced, numpy.random would draw from torch's generator.
     "trace_numpy": False,
 }
+# An older torch finds no cached graph while coverage is being measured, and would compile each block again.
+_MODES_FAIL_GUARDS = torch.__version__ < "2.13"
 _serial = itertools.count()
 
 
@@ -84,6 +87,7 @@ class FrameCompiler:
         self.rules = rules
         self.history = History()
         self._declined: dict[tuple[types.CodeType, bool], ConvertFrameReturn] = {}
+        self._compiled: defaultdict[types.CodeType, list[ConvertFrameReturn]] = defaultdict(list)
         self._sizes_seen: defaultdict[pgo.CodeId, pgo.CodeState] = defaultdict(pgo.CodeState)
 
         known = inspect.signature(torch._dynamo.eval_frame._optimize).parameters  # noqa: SLF001
@@ -112,6 +116,8 @@ class FrameCompiler:
             return self._declined[key]
         if dynamo.obstacle(tree_leaves(dict(frame.f_locals))):
             return _run_eagerly()
+        if known := self._known_graph(frame):
+            return known
         history = self.history
         if code in self.rules.untraceable:
             history.add_break(f"{code.co_name} runs eagerly, since {self.rules.untraceable[code]}", code)
@@ -124,7 +130,19 @@ class FrameCompiler:
         if attempt.was_made and result.guarded_code is None:
             # The modules that a step calls have graphs of their own to fall back on.
             return self._declined.setdefault(key, _run_eagerly(with_callees=self.rules.is_step and attempt.failed))
+        if _MODES_FAIL_GUARDS and result.guarded_code:
+            self._compiled[code].append(result)
         return result
+
+    def _known_graph(self, frame: "DynamoFrameType") -> ConvertFrameReturn | None:
+        if not _MODES_FAIL_GUARDS or not torch._C._len_torch_dispatch_stack():  # noqa: SLF001
+            return None
+        with _disable_current_modes():
+            values = dict(frame.f_locals)
+            fitting = (
+                known for known in self._compiled[frame.f_code] if known.guarded_code.guard_manager.check(values)
+            )  # type: ignore[union-attr]
+            return next(fitting, None)
 
     def _is_off_limits(self, code: types.CodeType) -> bool:
         if not self.rules.is_step:

@@ -26,7 +26,10 @@ class LoRA:
     """Adapters for `CausalLM`.
 
     Args:
+        rank: The rank of each adapter.
+        alpha: An adapter's output is scaled by this over its rank.
         target_modules: Layer names, as PEFT takes them.
+        dropout: The dropout on each adapter's input.
         frozen_bf16: Halves the frozen base's memory.
         dora: Also train each output's magnitude apart from its direction.
         train_tokens: Token ids whose embeddings train too. `None`: those that were added to the tokenizer.

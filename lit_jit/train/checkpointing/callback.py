@@ -27,8 +27,12 @@ class Checkpoints(Checkpoint):
     optimizer steps, and after any validation that is due.
 
     Args:
+        every_n_steps: Optimizer steps between checkpoints. Each of the three intervals can be `None`.
+        every_n_epochs: Epochs between checkpoints.
+        every_n_minutes: Minutes between checkpoints.
         keep: How many of the newest to keep. The best is kept besides.
         monitor: The logged value that decides the best.
+        mode: `"min"` or `"max"`: which end of that value is the best.
         export: `"last"` or `"best"`: the weights that the run ends on, scores and exports.
     """
 
