@@ -51,13 +51,13 @@ reference: $(READY)
 test-torch:
 	$(MAKE) test-all VENV=.venv-torch$(TORCH) ARGS=tests/jit
 
-# The callback works beside transformers 4.57, and fine-tuning from 5.0 on.
+# The callback works beside transformers 4.57, and fine-tuning from 5.17 on.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	$(PYTHON) .ci/oldest.py > .venv-oldest/pins.txt
 	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/pins.txt --editable '.[dev]'
 	$(call pytest,.venv-oldest) $(CALLBACK_TESTS) --ignore $(NEEDS_CAUSAL_LM)
-	.venv-oldest/bin/pip install --quiet transformers==5.0.0
+	.venv-oldest/bin/pip install --quiet transformers==5.17.0
 	$(call pytest,.venv-oldest) $(NEEDS_CAUSAL_LM) $(filter-out $(CALLBACK_TESTS),$(wildcard tests/*/ tests/test_*.py)) tests/test_versions.py
 
 test-newest:

@@ -22,16 +22,14 @@ from lit_jit.train import hardware
 
 Pairs = list[dict[str, str]]
 LR = 5e-6
-SEARCH_PAIRS = 12
+SEARCH_PAIRS = 8
 # Each is tried on top of the best so far. With small batches, accumulation spares TRL most optimizer steps.
-TRL_START = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "precompute_ref_log_probs": False}
+TRL_START = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "attention": "eager"}
 TRL_CHANGES = [
+    {"bf16": False, "attention": "sdpa"},  # on a CPU, SDPA is several times slower in bf16
     {"precompute_ref_log_probs": True},
     {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
     {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2},
-    {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},
-    {"bf16": False},
-    {"compiled": True},
 ]
 
 
@@ -64,7 +62,7 @@ def epochs(epoch: Callable[[Pairs], None], pairs: Pairs, warm_up: Pairs, baton: 
     """A turn is one epoch, from the pairs as text to the last step."""
     hardware.tune_process()
     result: object = {}
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         epoch(warm_up)
         while baton.pass_on(result):
             start = time.perf_counter()
@@ -100,11 +98,9 @@ def trl(name: str, pairs: Pairs, settings: dict, baton: Baton) -> None:
     options = {"bf16": hardware.choose_precision(accelerator) == "bf16-mixed", "use_cpu": accelerator == "cpu"}
     options |= {"learning_rate": LR, "optim": "adamw_torch_fused", "gradient_checkpointing": False, "max_length": None}
     options |= {"num_train_epochs": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True} | settings
-    model, reference = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for _ in range(2))
+    loading = {"dtype": torch.float32, "attn_implementation": options.pop("attention")}
+    model, reference = (AutoModelForCausalLM.from_pretrained(name, **loading) for _ in range(2))
     tokenizer = AutoTokenizer.from_pretrained(name)
-    compiled = options.pop("compiled", False)
-    for layer in (*model.model.layers, *reference.model.layers) if compiled else ():
-        layer.compile(dynamic=True)
 
     def epoch(rows: Pairs) -> None:
         table = datasets.Dataset.from_list(random.sample(rows, len(rows)))
@@ -115,7 +111,7 @@ def trl(name: str, pairs: Pairs, settings: dict, baton: Baton) -> None:
         for own in (model, reference):  # or each epoch would wrap their forward once more
             trainer.accelerator.unwrap_model(own, keep_fp32_wrapper=False)
 
-    epochs(epoch, pairs, pairs[: 8 if compiled else 2], baton)
+    epochs(epoch, pairs, pairs[:1], baton)
 
 
 def best_for_trl(name: str, pairs: Pairs) -> dict:
@@ -150,10 +146,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="nested SQuAD")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--only", choices=["shared", "single"])
     arguments = parser.parse_args()
-    workloads = {"shared": shared_prompts(arguments.data, 100), "single": single_prompts(arguments.data, 48)}
+    workloads = {"shared": shared_prompts(arguments.data, 100), "single": single_prompts(arguments.data, 40)}
     for kind in [arguments.only] if arguments.only else workloads:
         print(f"{kind} prompts", flush=True)
         compare(arguments.model, workloads[kind], arguments.rounds)

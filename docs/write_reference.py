@@ -53,7 +53,9 @@ def section(name: str, level: str) -> str:
 
 
 def page() -> str:
-    groups = [f"\n## {title}\n" + "".join(section(name, "###") for name in names.split()) for title, names in GROUPS.items()]
+    groups = [
+        f"\n## {title}\n" + "".join(section(name, "###") for name in names.split()) for title, names in GROUPS.items()
+    ]
     return INTRODUCTION + "".join(groups)
 
 

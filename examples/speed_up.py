@@ -11,7 +11,9 @@ class Classifier(L.LightningModule):
     def __init__(self):
         super().__init__()
         blocks = [nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.SiLU()) for _ in range(4)]
-        self.model = nn.Sequential(nn.Conv2d(3, 32, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+        self.model = nn.Sequential(
+            nn.Conv2d(3, 32, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
+        )
 
     def training_step(self, batch):
         images, labels = batch

@@ -85,6 +85,9 @@ def weights_only_option() -> dict:
 
 def restart_loader(trainer: Trainer) -> None:
     """Lightning starts the loader, which draws its seed, before a callback can restore the random state."""
+    loop = trainer.fit_loop
+    if not hasattr(loop, "is_resuming") and trainer.current_epoch > 0 and not loop.epoch_loop.restarting:
+        return  # Lightning 2.5 is about to start it again itself
     assert trainer.fit_loop._data_fetcher is not None
     iter(trainer.fit_loop._data_fetcher)
 

@@ -18,7 +18,9 @@ HAS_4 = transformers.__version__.startswith("4.")
 
 def test_each_private_name_of_torch_is_checked_for():
     files = [path for path in ROOT.glob("lit_jit/jit/**/*.py") if path.name != "support.py"]
-    lines = [line for path in files for line in path.read_text().splitlines() if not re.match(r"\s*(from|import) ", line)]
+    lines = [
+        line for path in files for line in path.read_text().splitlines() if not re.match(r"\s*(from|import) ", line)
+    ]
     used = {name for line in lines for name in re.findall(r'(?<![\w".])torch(?:\.\w+)*\._[^\W_][\w.]*', line)}
     listed = support.NAMES.split()
     assert len(used) > 15 and support.what_is_missing() is None
@@ -57,7 +59,7 @@ fit(stack, JitTransform())
 
 @pytest.mark.skipif(not HAS_4, reason="make test-oldest runs this")
 def test_fine_tuning_names_the_transformers_that_it_needs(saved):
-    with pytest.raises(lit_jit.ModelError, match="needs transformers 5.0"):
+    with pytest.raises(lit_jit.ModelError, match="needs transformers 5.17"):
         lit_jit.CausalLM(saved / "model")
 
 
@@ -67,7 +69,11 @@ def test_fine_tuning_names_the_transformers_that_it_needs(saved):
     [
         ("llama", {"rope_type": "default"}, {"rope_theta": 123.0}),
         ("llama", {"rope_type": "linear", "factor": 2.0}, {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
-        ("gpt_neox", {"rope_type": "default", "partial_rotary_factor": 0.5}, {"rotary_emb_base": 123, "rotary_pct": 0.5}),
+        (
+            "gpt_neox",
+            {"rope_type": "default", "partial_rotary_factor": 0.5},
+            {"rotary_emb_base": 123, "rotary_pct": 0.5},
+        ),
     ],
 )
 def test_an_export_has_the_names_of_transformers_4_too(tmp_path, kind, rope, older):

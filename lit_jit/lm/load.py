@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from packaging.version import Version
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from lit_jit.data.errors import DataError
@@ -20,6 +21,8 @@ from lit_jit.lm.lora import base_of, check_trainable, has_adapters
 from lit_jit.lm.precision import WeightTypes
 
 ModelOrName = str | torch.nn.Module | os.PathLike
+# Version 4 keeps rotary settings elsewhere, and 5.0 does not export tied or large models rightly.
+_OLDEST_TRANSFORMERS = (5, 17)
 
 
 def base_name(model: str | os.PathLike) -> str:
@@ -39,10 +42,10 @@ def is_name(model: ModelOrName) -> bool:
 
 def load_model(given: ModelOrName, trust_remote_code: bool, types: WeightTypes, quantizes: bool) -> PreTrainedModel:
     """With `types.is_pending`, or to be quantized, the weights stay mapped from their files."""
-    if transformers.__version__.startswith("4."):  # it keeps rotary settings and loaded weights in other ways
+    if Version(transformers.__version__).release < _OLDEST_TRANSFORMERS:
         raise ModelError(
-            f"Fine-tuning needs transformers 5.0 or later, and this is {transformers.__version__}. "
-            "Run: pip install --upgrade transformers peft. JitTransform works with either version."
+            f"Fine-tuning needs transformers 5.17 or later, and this is {transformers.__version__}. "
+            "Run: pip install --upgrade transformers peft. JitTransform works with this version too."
         )
     if isinstance(given, str | os.PathLike):
         dtype = torch.bfloat16 if types.frozen_bf16 else torch.float32

@@ -146,7 +146,8 @@ def test_arguments_keep_their_types_in_every_source(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     for source in (rows, tmp_path / "rows.jsonl", datasets.Dataset.from_list(rows)):
         found = [loss for _, loss in texts(source, chat_tokenizer("llama"))]
-        assert found == [f"[lamp: {json.dumps(given)}]<end>" for given in arguments]
+        found = [json.loads(text.removeprefix("[lamp: ").removesuffix("]<end>")) for text in found]
+        assert json.dumps(found, sort_keys=True) == json.dumps(arguments, sort_keys=True)  # older `datasets` sorts keys
 
 
 PLAIN = "<start>system\nS<end>\n<start>user\nQ<end>\n<start>assistant\nA<end>"

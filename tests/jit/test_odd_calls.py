@@ -25,6 +25,7 @@ class Summarised(Task):
         return self.model(x)
 
 
+@pytest.mark.skipif(not hasattr(ModelSummary, "total_flops"), reason="Lightning 2.5 counts no FLOPs")
 def test_model_summary():
     module = fit(Summarised, transform := cheap(on_error="raise"), enable_model_summary=True)
     assert (transform.report.graphs, transform.report.fallbacks, transform.report.compiled_steps) == (1, 0, 3)
@@ -127,6 +128,7 @@ def test_frame_that_failed_in_one_fit_compiles_in_the_next():
 
 
 @pytest.mark.filterwarnings("ignore:.*(deprecated|TorchScript)")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.parametrize("method", ["script", "trace"])
 def test_torchscript_after_fit(method):
     module, x = fit(Summarised, cheap("@auto")), torch.ones(VECTORS)

@@ -31,6 +31,15 @@ _DRAWS: dict[object, Callable[..., Tensor]] = {
 }
 
 
+def _as_zeros(
+    size: list[int], physical_layout: list[int], *, dtype: torch.dtype | None = None, **rest: object
+) -> Tensor:
+    return torch.zeros(size, dtype=dtype)
+
+
+_OWN_FORMS = {aten.empty_permuted.default: _as_zeros}  # torch 2.9 makes this of `empty_like`, and cannot export it
+
+
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     dynamo_options = {"dynamic": False}
@@ -40,7 +49,7 @@ class OnnxRuntimeBackend(Backend):
         compiler = aot_autograd(
             fw_compiler=partial(_to_session, dump=self.sink.dump_path("forward.onnx")),
             bw_compiler=partial(_to_session, dump=self.sink.dump_path("backward.onnx")),
-            decompositions={**core_aten_decompositions(), **get_decompositions(_ALSO_DECOMPOSED)},
+            decompositions={**core_aten_decompositions(), **get_decompositions(_ALSO_DECOMPOSED), **_OWN_FORMS},
         )
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels' backward has no ONNX form
             return compiler(graph, inputs)
