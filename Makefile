@@ -4,7 +4,6 @@ TORCH ?= 2.13.0
 MARKS ?= not full
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-CALLBACK_TESTS := tests/jit/ tests/test_versions.py
 NEEDS_CAUSAL_LM := tests/jit/tuning/test_kernels.py
 
 # One thread a worker: the models are tiny, and most of the time goes to tracing and importing.
@@ -56,9 +55,9 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	$(PYTHON) .ci/oldest.py > .venv-oldest/pins.txt
 	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/pins.txt --editable '.[dev]'
-	$(call pytest,.venv-oldest) $(CALLBACK_TESTS) --ignore $(NEEDS_CAUSAL_LM)
+	$(call pytest,.venv-oldest) tests/jit tests/test_versions.py --ignore $(NEEDS_CAUSAL_LM)
 	.venv-oldest/bin/pip install --quiet transformers==5.17.0
-	$(call pytest,.venv-oldest) $(NEEDS_CAUSAL_LM) $(filter-out $(CALLBACK_TESTS),$(wildcard tests/*/ tests/test_*.py)) tests/test_versions.py
+	$(call pytest,.venv-oldest) $(NEEDS_CAUSAL_LM) tests/data tests/lm tests/released tests/train tests/test_*.py
 
 test-newest:
 	$(PYTHON) -m venv .venv-newest

@@ -20,7 +20,7 @@ def test_a_file_gets_plain_lines_and_nothing_from_dependencies(saved, tmp_path):
     text = (done.stdout + done.stderr).decode()
     assert "\r" not in text and "\x1b" not in text
     assert re.search(r"^Step 1 of \d+: \d+ s, loss=", text, re.MULTILINE) and "val_loss=" in text
-    ours = r"(Step|Data:|Model:|Scoring|Try it:|Run folder:|Not used|The tokenizer has|\d+ steps|\w* +[\d.a-z]+ +[\d.a-z]+$)"
+    ours = r"Step|Data:|Model:|Scoring|Try it:|Run folder:|(warning: )?The tokenizer|\d+ steps|\w* +\S+ +\S+$"
     assert [line for line in text.splitlines() if line and not re.match(ours, line)] == []
 
 

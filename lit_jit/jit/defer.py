@@ -12,6 +12,7 @@ from lit_jit.jit.history import UNTRACED
 from lit_jit.jit.step_code import StepCode
 from lit_jit.swap import replaced
 
+_PLAIN = (Tensor, int, float)  # torch 2.9 cannot trace a union of them
 _READ_WHAT_WAS_LOGGED = {"callback_metrics", "logged_metrics", "progress_bar_metrics"}
 
 
@@ -35,7 +36,7 @@ class _Log:
 
     def log(self, name: str, value: Tensor | float, *args: object, **kwargs: object) -> None:
         # A metric is read when it is logged, and ranks must meet in a collective at the same point.
-        can_wait = isinstance(value, Tensor | int | float) and (self.alone or not kwargs.get("sync_dist"))
+        can_wait = isinstance(value, _PLAIN) and (self.alone or not kwargs.get("sync_dist"))
         if torch.compiler.is_dynamo_compiling() and can_wait and not args:
             copy = value.detach().clone() if isinstance(value, Tensor) else value
             self.last = _Entry(self.last, name, copy, kwargs)

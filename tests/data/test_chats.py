@@ -7,6 +7,7 @@ import re
 
 import datasets
 import pytest
+from transformers.utils import chat_template_utils
 
 from lit_jit import DataError, SFTDataModule, SquadDataModule
 from lit_jit.data.vocabulary import Vocabulary
@@ -14,6 +15,8 @@ from tests.data.templates import FAMILIES, SPECIALS, chat_tokenizer
 from tests.data.test_layouts import LONG, stored, texts
 from tests.helpers import CHAT_TEMPLATE, full, questions, tiny_tokenizer
 
+# Older releases of transformers give a template the reasoning only under the name that the data has.
+FILLS_REASONING = hasattr(chat_template_utils, "_REASONING_FIELDS")
 TOOLS = [{"type": "function", "function": {"name": "lamp", "description": "Switch a lamp."}}]
 WORD = re.compile(r"[AU]\d+x")  # the assistant's, and everyone else's
 
@@ -56,7 +59,8 @@ def random_chat(rng, family):
             if family.reasoning == "since" and turn["content"] and rng.random() < 0.5:
                 turn["content"] = f"<think>\n{thought}\n</think>\n\n{turn['content']}"
             else:
-                turn[rng.choice(["reasoning_content", "thinking"])] = thought
+                name = rng.choice(["reasoning_content", "thinking"])
+                turn |= dict.fromkeys([name] if FILLS_REASONING else ["reasoning_content", "thinking"], thought)
         for _ in range(calls):
             arguments = {"what": words("A", is_trained).strip(), "n": 1.5, "on": True}
             turn.setdefault("tool_calls", []).append(call(rng.choice([arguments, json.dumps(arguments)])))
@@ -214,7 +218,7 @@ def test_spelled_special_tokens_stay_text_everywhere_in_a_chat(sentencepiece):
         ("mistral", {"messages": TURNS}, "drops the content of a turn with the role 'system'"),
         ("gemma", {"messages": [user("?"), assistant("a", reasoning_content="b")]}, "drops the reasoning. Use"),
         ("deepseek", {"messages": [user("?"), assistant("<think>b</think>a")]}, "drops the reasoning. Use"),
-        ("qwen", {"messages": [user("?"), assistant("a", thinking="b")] * 2}, "reasoning of an earlier turn"),
+        ("qwen", {"messages": [user("?"), assistant("a", reasoning_content="b")] * 2}, "reasoning of an earlier turn"),
         ("gemma", {"messages": TURNS, "tools": TOOLS}, "drops the tools"),
         ("gemma", {"messages": [user("?"), assistant("a", tool_calls=[call({})])]}, "drops the tool calls"),
         ("qwen", {"messages": [user("?"), {"role": "bing", "content": "a"}, *TURNS[1:]]}, "role 'bing' carry no loss"),

@@ -54,7 +54,8 @@ def test_nested_tensors_in_the_sanity_check(selector, verify):
     module, eager = run(transform := cheap(selector, verify=verify, on_error="raise")), run()
     assert_same_state(module, eager)
     torch.testing.assert_close(module.trainer.callback_metrics, eager.trainer.callback_metrics)
-    assert (transform.report.compiled_steps, transform.report.coverage, transform.report.fallbacks) == (4, 1, 0)
+    untraced = int(not selector and torch.__version__ < "2.10")  # the whole encoder, in evaluation
+    assert (transform.report.compiled_steps, transform.report.coverage, transform.report.fallbacks) == (4, 1, untraced)
 
 
 def tangent(model, x):
