@@ -20,6 +20,7 @@ _NOISY_LOGS = {
     ),
     "huggingface_hub.utils._http": "unauthenticated requests",
     "torchao": "Failed to load|Skipping import of cpp",  # its kernels for other Pythons and devices
+    "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm",  # an optional kernel from the hub
     "torch.utils._pytree": "register_constant",  # as torchao is imported
     "": "No Buildables found",  # fiddle's
 }
