@@ -26,7 +26,7 @@ SEARCH_PAIRS = 8
 # Each is tried on top of the best so far. With small batches, accumulation spares TRL most optimizer steps.
 TRL_START = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "attention": "eager"}
 TRL_CHANGES = [
-    {"bf16": False, "attention": "sdpa"},  # on a CPU, SDPA is several times slower in bf16
+    {"bf16": False, "attention": "sdpa"},
     {"precompute_ref_log_probs": True},
     {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
     {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2},

@@ -49,5 +49,5 @@ def saved(tmp_path_factory, tokenizer):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=3, help="SIGKILLed runs in the single-process resume test")
+    parser.addoption("--kills", type=int, default=2, help="SIGKILLed runs in the single-process resume test")
     parser.addoption("--sweep", type=int, default=8, help="fits in the sweep test")

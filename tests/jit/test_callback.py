@@ -150,7 +150,8 @@ def test_no_global_setting_stays_changed():
     configs = (torch._dynamo.config, torch._functorch.config, torch._inductor.config)
     before = [config.get_config_copy() for config in configs]
     fit(stack, cheap())
-    assert [config.get_config_copy() for config in configs] == before
+    for config, old in zip(configs, before, strict=True):
+        assert {key: (old[key], new) for key, new in config.get_config_copy().items() if new != old[key]} == {}
 
 
 def test_never_called_is_reported_and_warned():

@@ -29,6 +29,7 @@ def counted_share(module, batch, paths):
             args = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in args]
             with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(gradients):
                 output = part.forward(*args, **kwargs)
+                output = output[0] if isinstance(output, tuple) else output  # in transformers 4
                 if output.requires_grad:
                     output.sum().backward()
             inside += counter.get_total_flops()

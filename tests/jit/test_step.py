@@ -66,7 +66,8 @@ class Records(L.Callback):
 @pytest.mark.filterwarnings("ignore:No positive samples")
 @pytest.mark.parametrize("options", BACKENDS)
 def test_bookkeeping_behaves_as_eager_and_costs_no_compile_per_step(options):
-    transform = step(options)
+    recompiles = torch.__version__ < "2.10"  # it does so for `self.log_dict`, since a metric is called in its arguments
+    transform = step(options, on_error="eager" if recompiles else "raise")
     actual, expected = Records(transform), Records()
     run = {"shapes": [VECTORS] * 8, "max_epochs": 3}
     module, eager = fit(Busy, transform, actual, **run), fit(Busy, expected, **run)
@@ -75,6 +76,7 @@ def test_bookkeeping_behaves_as_eager_and_costs_no_compile_per_step(options):
     torch.testing.assert_close(module.outputs, eager.outputs)
     torch.testing.assert_close(module.ranking.compute(), eager.ranking.compute())
     assert actual.graphs[12] == actual.graphs[-1] and transform.report.coverage == 1
+    assert bool(transform.report.fallbacks) == recompiles
     assert [list(module.calls) for module in transform.report.modules] == [["training_step"]]
 
 
