@@ -225,6 +225,7 @@ def test_fsdp_on_a_card_without_bf16(monkeypatch):
         squad(strategy="fsdp", precision="16-mixed")
 
 
+@pytest.mark.full
 def test_cuda_graphs_and_8_bit_state_are_refused_under_fsdp():
     finish([forked(_fit_sharded_with_cuda_graphs)])
 

@@ -144,8 +144,12 @@ def test_adapters_of_the_users_own(tmp_path, tokenizer):
     run, scored = tune(CausalLM(named, tokenizer))
     for model in (AutoModelForCausalLM.from_pretrained(run / "model"), CausalLM(run / "adapter").model.eval()):
         assert own_loss(model, tokenizer, PAIRS).item() == pytest.approx(scored, abs=1e-4)
+
+
+@pytest.mark.skipif(peft.__version__.startswith("0.18"), reason="transformers refuses to use this PEFT")
+def test_an_adapter_that_transformers_added_is_refused(tokenizer):
     built_in = tiny_model()
-    built_in.add_adapter(config)
+    built_in.add_adapter(peft.LoraConfig(task_type="CAUSAL_LM"))
     with pytest.raises(ModelError, match="transformers' own PEFT support"):
         tune(CausalLM(built_in, tokenizer), "other")
 
