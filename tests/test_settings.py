@@ -60,6 +60,8 @@ def test_yaml_values_take_their_keys_types(settings):
     expected = {"data": ["chats.jsonl", "sample"], "mix": "3,1", "lora": True, "lr": 3e-4, "jit": "off", "seed": 3}
     expected |= {"split": "007", "val_split": "none", "max_steps": 1000, "min_lr": None, "shuffle": False}
     assert expected.items() <= found.items() and found["prompt"] == "{q}\n"
+    assert settings("--data", "d", yaml=r"prompt: '{q}\n'")["prompt"] == "{q}\n"
+    assert sft(data=["one"]).data.source == "one"
     assert settings(yaml=json.dumps({"format_version": 1, "settings": found})) == found
 
 
@@ -77,6 +79,7 @@ def test_yaml_values_take_their_keys_types(settings):
         ("", "data: [a, b]", "Add mix=all"),
         ("--data a --learning-rate 1", "", "Unknown key 'learning_rate'. Did you mean 'lr'"),
         ("--data a --data b mix=3,1,1", "", "3 share.*2 source"),
+        ("data=a --data b mix=3,1", "", "in one form"),
         ("--data a --data b mix=3:1", "", "a number for each source"),
         ("--data a --data b mix=3,-1", "", "share of the mix is -1"),
     ],

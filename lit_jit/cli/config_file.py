@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 
 from lit_jit import formats
-from lit_jit.cli.keys import Keys, Values, admits, choices, key_named, parse
+from lit_jit.cli.keys import Keys, Values, admits, choices, key_named, parse, unescaped
 from lit_jit.train.errors import RunError
 from lit_jit.train.json_files import read_json
 
@@ -15,6 +15,10 @@ _PLAIN_TAGS = [f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "
 
 class _Unquoted(str):
     """Its key decides its type. YAML's own rules would make text of `3e-4`, and false of `jit: off`."""
+
+
+class _SingleQuoted(str):
+    """YAML leaves its backslashes alone, as a shell does."""
 
 
 def read(path: Path) -> dict:
@@ -29,7 +33,11 @@ def values_in(content: dict, keys: Keys, path: Path) -> Values:
     values = {}
     for name, value in named.items():
         key = key_named(keys, name, f" in {path}")
-        if isinstance(value, list) and name in _COMMA_SEPARATED:
+        if isinstance(value, _SingleQuoted):
+            value = str(unescaped(key, value))
+        elif isinstance(value, _Unquoted):
+            value = _Unquoted(unescaped(key, value))
+        elif isinstance(value, list) and name in _COMMA_SEPARATED:
             value = ",".join(map(str, value))
         elif isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = [str(item) for item in value]
@@ -56,7 +64,7 @@ def _value(node: yaml.Node, path: Path, depth: int) -> object:
         raise RunError(f"{place}: the tag {node.tag} is not a plain value. Remove it.")
     if isinstance(node, yaml.ScalarNode):
         if node.style is not None:
-            return node.value
+            return _SingleQuoted(node.value) if node.style == "'" else node.value
         return None if node.value in ("", "~") else _Unquoted(node.value)
     if depth > 2:  # under `settings`, a key's list. An alias could nest without end.
         raise RunError(f"{place}: settings are not nested. Write one key a line, such as `lr: 3e-4`.")

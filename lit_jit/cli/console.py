@@ -10,7 +10,7 @@ from typing import TextIO
 # Advice that does not apply: batches are laid out ahead of time, and the folder is the user's choice.
 _NOISY_WARNINGS = (
     r".*(many workers|LeafSpec|smaller than the logging interval|exists and is not empty|have no `validation_step`"
-    r"|Total length of `list`)"
+    r"|Total length of `list`|transformer_engine module not found)"
 )
 # By logger: advertisements, and what the recipe's own lines say better.
 _NOISY_LOGS = {
@@ -21,6 +21,7 @@ _NOISY_LOGS = {
     "huggingface_hub.utils._http": "unauthenticated requests",
     "torchao": "Failed to load|Skipping import of cpp",  # its kernels for other Pythons and devices
     "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm",  # an optional kernel from the hub
+    "kernels._internals.hf_hub": "Skipping publisher trust",  # for that kernel, offline
     "torch.utils._pytree": "register_constant",  # as torchao is imported
     "": "No Buildables found",  # fiddle's
 }

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable
@@ -17,6 +18,8 @@ Value = str | int | float | bool | Path | list[str] | None
 Values = dict[str, Value]
 
 TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+_TEMPLATES = ("prompt", "completion")
+_ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 
 
 def keys_of(recipe: Callable) -> Keys:
@@ -70,6 +73,13 @@ def parse(keys: Keys, name: str, text: object, place: str = "") -> Value:
             if str(option) == text:
                 return option
     raise RunError(f"{name} cannot be {text!r:.80}{place}. Give {spell(keys[name])}.")
+
+
+def unescaped(key: inspect.Parameter, text: str) -> str:
+    """A line break in a template is awkward to type. A recipe that describes the key itself means something else."""
+    if key.name not in _TEMPLATES or own_help(key):
+        return text
+    return re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match[0]], text)
 
 
 def admits(key: inspect.Parameter, value: object) -> bool:

@@ -57,7 +57,8 @@ def parse_arguments(recipe: Callable, keys: Keys, argv: Sequence[str] | None) ->
     arguments, unknown = parser.parse_known_intermixed_args(words)
     if flags := [word for word in unknown if word.startswith("--")]:  # refused by name, with the nearest key
         unknown = [flags[0].removeprefix("--").partition("=")[0] + "="]
-    arguments.settings = [*unknown, *(getattr(arguments, "flags", None) or []), *arguments.pairs]
+    arguments.flags = getattr(arguments, "flags", None) or []
+    arguments.settings = [*unknown, *arguments.flags, *arguments.pairs]
     return arguments
 
 

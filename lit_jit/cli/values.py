@@ -2,21 +2,18 @@
 
 import argparse
 import inspect
-import re
 from pathlib import Path
 
 from lit_jit.cli import config_file
 from lit_jit.cli.console import warn
-from lit_jit.cli.keys import Keys, Values, choices, key_named, own_help, parse
+from lit_jit.cli.keys import Keys, Values, choices, key_named, parse, unescaped
 from lit_jit.cli.parser import flag_of
 from lit_jit.cli.trust import without_own_code
 from lit_jit.train import ownership
 from lit_jit.train.errors import RunError
 
 _RUN_LENGTH = ("epochs", "max_steps")
-_TEMPLATES = ("prompt", "completion")
 _SOURCES = ("data", "val_data")
-_ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 
 
 def gather_values(arguments: argparse.Namespace, keys: Keys) -> Values:
@@ -33,6 +30,8 @@ def gather_values(arguments: argparse.Namespace, keys: Keys) -> Values:
     for name, value in values.items():
         if value is inspect.Parameter.empty:
             raise RunError(f"This recipe needs {flag_of(name)}.")
+    if values.get("mix") and "data" in _texts(arguments.pairs, keys) and "data" in _texts(arguments.flags, keys):
+        raise RunError("The order of --data and data= is unclear, and mix depends on it. Write all in one form.")
     return values | _repeated(texts, keys, mixes=bool(values.get("mix")))
 
 
@@ -43,9 +42,7 @@ def _texts(settings: list[str], keys: Keys) -> dict[str, list[str]]:
         if not equals:
             raise RunError(f"{pair!r} is neither a flag nor key=value. Quote values that hold spaces.")
         key = key_named(keys, name.replace("-", "_"))
-        if key.name in _TEMPLATES and not own_help(key):  # shells make a real line break awkward to type
-            text = re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match[0]], text)
-        texts.setdefault(key.name, []).append(text)
+        texts.setdefault(key.name, []).append(unescaped(key, text))
     return texts
 
 

@@ -12,7 +12,7 @@ from lit_jit.data.errors import DataError
 if TYPE_CHECKING:
     from lit_jit.data.sources import Source
 
-_LONGEST_CYCLE = 8  # epochs. Each is packed before training starts.
+LONGEST_CYCLE = 8  # epochs. Each is packed before training starts.
 
 
 class Mix:
@@ -54,7 +54,7 @@ def quotas(sizes: Sequence[int], shares: Sequence[float]) -> list[int]:
 def examples_by_epoch(sizes: Sequence[int], shares: Sequence[float], seed: int) -> list[np.ndarray]:
     """A cycle of epochs, as indices into the joined sources.
 
-    Each epoch goes on where the one before stopped, so a source comes round again only when all of it was seen.
+    Each epoch goes on where the one before stopped, until all of every source was seen or the cycle is at its longest.
     """
     counts = quotas(sizes, shares)
     needed = max(math.ceil(size / count) for size, count in zip(sizes, counts, strict=True))
@@ -62,7 +62,7 @@ def examples_by_epoch(sizes: Sequence[int], shares: Sequence[float], seed: int) 
     starts = np.cumsum([0, *sizes[:-1]])
     orders = [start + rng.permutation(size) for start, size in zip(starts, sizes, strict=True)]
     epochs = []
-    for epoch in range(min(needed, _LONGEST_CYCLE)):
+    for epoch in range(min(needed, LONGEST_CYCLE)):
         places = [np.arange(epoch * count, (epoch + 1) * count) for count in counts]
         taken = [order[own % len(order)] for order, own in zip(orders, places, strict=True)]
         epochs.append(np.sort(np.concatenate(taken)))

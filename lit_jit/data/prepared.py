@@ -58,12 +58,10 @@ class PreparedData:
         return RowDataset(split.table, members, split.packing, row_length, batch_size, self.thresholds, role == "train")
 
     def each_example_once(self, batch_size: int | None, on_cpu: bool, rank: int, ranks: int) -> Iterator[Batch]:
-        """This rank's batches of all splits, with no repeats, and with what a mix's shares leave out."""
+        """This rank's batches of all splits, with no repeats, and with what shares or `eval_examples` leave out."""
         batch_size = batch_size or rows_per_device(on_cpu, self.packing)
         for role, split in self.splits.items():
-            schedule = split.schedule
-            if role == "train":
-                schedule = Packer(split.table, split.packing, self.thresholds).schedule(self.row_length, seed=0)
+            schedule = Packer(split.table, split.packing, self.thresholds).schedule(self.row_length, seed=0)
             dataset = self.dataset(role, batch_size)
             dataset.members = [schedule.rows.members]
             for step in schedule.steps(0, batch_size=batch_size, rank=rank, ranks=ranks, shuffle=True, seed=0):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from lit_jit.data import advice
 from lit_jit.data.cache import CacheEntry
 from lit_jit.data.errors import DataError
-from lit_jit.data.mix import quotas
+from lit_jit.data.mix import LONGEST_CYCLE, quotas
 from lit_jit.data.needs import ModelNeeds
 from lit_jit.data.notices import Messages, Notices
 from lit_jit.data.parts import AllSources, Part
@@ -148,6 +148,12 @@ def _messages(
         counts = quotas(list(sizes.values()), request.sources.shares)
         taken = [f"{count:,} of {name}'s {size:,}" for count, (name, size) in zip(counts, sizes.items(), strict=True)]
         messages.remarks.append(f"An epoch takes {', '.join(taken)} examples.")
+        messages.warnings += [
+            f"At its share, only {count * LONGEST_CYCLE:,} of {name}'s {size:,} examples are ever trained on, because "
+            f"a mix repeats after {LONGEST_CYCLE} epochs. Raise its share to use more of it."
+            for count, (name, size) in zip(counts, sizes.items(), strict=True)
+            if count * LONGEST_CYCLE < size
+        ]
     if _streamed(parts) and "val" not in tables:
         messages.remarks.append(
             "Nothing is held out of a stream, so there is no validation. For that, give val_source (--val-data)."

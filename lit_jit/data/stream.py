@@ -75,6 +75,11 @@ class StreamBatches(IterableDataset):
                 seed = np.random.default_rng([self.seed, self.start.epoch, done, self.rank]).integers(2**62)
                 done += 1
                 yield self.head.batch(examples, int(seed)), dataclasses.replace(step[-1].after, batches_done=done)
+        if not done:  # Lightning would go from one empty epoch to the next for ever
+            raise DataError(
+                "The stream has no rows left, and does not start again. Make its __iter__ begin a new pass, "
+                "or lower max_steps."
+            )
 
     def _rows(self) -> Iterator[_PackedRow]:
         start = self.start

@@ -137,12 +137,12 @@ class FrameCompiler:
     def _known_graph(self, frame: "DynamoFrameType") -> ConvertFrameReturn | None:
         if not _MODES_FAIL_GUARDS or not torch._C._len_torch_dispatch_stack():  # noqa: SLF001
             return None
+        values = dict(frame.f_locals)
         with _disable_current_modes():
-            values = dict(frame.f_locals)
-            fitting = (
-                known for known in self._compiled[frame.f_code] if known.guarded_code.guard_manager.check(values)
-            )  # type: ignore[union-attr]
-            return next(fitting, None)
+            for known in self._compiled[frame.f_code]:
+                if known.guarded_code.guard_manager.check(values):  # type: ignore[union-attr]
+                    return known
+        return None
 
     def _is_off_limits(self, code: types.CodeType) -> bool:
         if not self.rules.is_step:

@@ -44,6 +44,11 @@ def test_shares_hold_in_each_epoch_and_no_example_is_left_out(tokenizer, packing
     assert seen == {text: 1 if text[0] == "a" else 9 for text in everything}
 
 
+def test_a_share_that_leaves_examples_out_for_good_is_a_warning(tokenizer):
+    with pytest.warns(UserWarning, match="only 32 of source_1's 60 examples"):
+        assert len(sum(epochs(Mix([(FLAT, 1), (CHATS, 19)]), tokenizer, 10), Counter())) == 32 + 20
+
+
 def test_each_validation_source_has_its_own_loss(tokenizer):
     named = {"few": FLAT[:3], "more": datasets.Dataset.from_list(FLAT[3:30])}
     module = CausalLM(tiny_model(), tokenizer)

@@ -55,6 +55,13 @@ def trained(data):
         ({"prompt": [ASK], "chosen": "Yes.", "rejected": "No."}, {}, AS_CHAT),
         ({"prompt": "Hi?", "chosen": [YES], "rejected": [NO]}, {}, AS_CHAT),
         ({"chosen": [ASK, YES], "rejected": [ASK, NO]}, {}, AS_CHAT),
+        ({"prompt": "User: Hi?", "chosen": [ASK, YES], "rejected": [ASK, NO]}, {}, AS_CHAT),
+        (
+            {"prompt": [turn("system", "S"), ASK], "chosen": [ASK, YES], "rejected": [ASK, NO]},
+            {},
+            ("<start>system\nS<end>\n" + AS_CHAT[0], *AS_CHAT[1:]),
+        ),
+        ({"instruction": "Say", "input": "x", "chosen": "a", "rejected": "b"}, {}, ("Say\n\nx", "a<eos>", "b<eos>")),
         ({"chosen": json.dumps([ASK, YES]), "rejected": json.dumps([ASK, NO])}, {}, AS_CHAT),
         ({"prompt": "Hi?", "chosen": [ASK, YES], "rejected": [ASK, NO], "messages": [ASK, YES]}, {}, AS_CHAT),
         (

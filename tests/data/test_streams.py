@@ -124,13 +124,16 @@ def test_later_windows_are_shortened_and_say_so_once(tokenizer, small_windows):
 
 def test_a_stream_that_cannot_start_again_is_a_warning(tokenizer, small_windows):
     class Once(torch.utils.data.IterableDataset):
-        rows = iter(Rows())
+        rows = iter(Rows(40))
 
         def __iter__(self):
             return self.rows
 
+    loader = SFTDataModule(Once(), tokenizer).train_dataloader()
     with pytest.warns(UserWarning, match="other rows each time"):
-        next(iter(SFTDataModule(Once(), tokenizer).train_dataloader()))
+        assert list(loader)
+    with pytest.raises(DataError, match="does not start again"):
+        list(loader)
 
 
 @pytest.mark.parametrize("kind", ["files", "hub"])

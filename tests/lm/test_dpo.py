@@ -102,7 +102,8 @@ def after(folder):
 def test_a_resume_keeps_the_reference(tmp_path, peft):
     straight = job(tmp_path / "straight", max_steps=4, peft=peft, **OPTIONS)
     for steps in (2, 4):
-        resumed = job(tmp_path / "resumed", max_steps=steps, resume=True, peft=peft, **OPTIONS)
+        scored = {"eval_examples": 1 if steps == 2 else None}  # the later run scores pairs that the first did not
+        resumed = job(tmp_path / "resumed", max_steps=steps, resume=True, peft=peft, data=scored, **OPTIONS)
     assert_same_state(weights(resumed), weights(straight), 0)
     assert after(resumed) == after(straight) and after(straight)["reward_margin"] != 0
     if peft is None:  # its weights load like any others

@@ -53,6 +53,8 @@ class DataSettings:
         from lit_jit.data.parts import by_name
 
         changes: dict[str, object] = {}
+        if isinstance(source, list) and len(source) == 1 and _are_names(source):
+            source = changes["source"] = source[0]
         if self.mix is None and _are_names(source):
             raise RunError("There are several sources of data. Add mix=all, or their shares, as in mix=3,1.")
         if self.mix is not None:

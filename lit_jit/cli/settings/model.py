@@ -29,6 +29,9 @@ class ModelSettings:
     trust_remote_code: bool = setting(False, "run code that comes with the model")
 
     def module(self, name: str, max_new_tokens: int | None) -> fdl.Config:
+        objective = fdl.Config(lit_jit.CrossEntropy, self.label_smoothing) if self.label_smoothing else None
+        # A user's own class, written for 0.2.0, does not take these.
+        newer = {"quantize": self.quantize, "dtype": self.dtype, "objective": objective}
         return fdl.Config(
             lit_jit.CausalLM,
             name,
@@ -38,9 +41,7 @@ class ModelSettings:
             activation_checkpointing=self.activation_checkpointing,
             attention=self.attention,
             trust_remote_code=self.trust_remote_code,
-            quantize=self.quantize,
-            dtype=self.dtype,
-            objective=fdl.Config(lit_jit.CrossEntropy, self.label_smoothing),
+            **{name: value for name, value in newer.items() if value is not None},
         )
 
     def _adapters(self, name: str) -> fdl.Config | None:

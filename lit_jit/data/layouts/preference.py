@@ -80,9 +80,13 @@ class Preference(Layout):
 
     def _texts(self, cells: Cells, column: str | None) -> tuple[str, str, str]:
         if self.prompt and self.completion:
+            if set(self.completion.columns) != {"chosen"}:
+                raise DataError("For pairs, the completion's template takes {chosen} alone. It serves both answers.")
             chosen, rejected = (Template(self.completion.with_one_column(side)).render(cells) for side in _SIDES)
             return self.prompt.render(cells), chosen, rejected
         chosen, rejected = map(cells.text, _SIDES)
+        if column == "instruction" and (detail := cells.text("input", optional=True)).strip():  # Alpaca's form
+            return f"{cells.text(column)}\n\n{detail}", chosen, rejected
         if column:
             return cells.text(column), chosen, rejected
         prompt = _common_start(chosen, rejected)
@@ -112,17 +116,22 @@ class Preference(Layout):
 
 
 def _conversation(cells: Cells, prompt: list[Cells], side: str) -> Conversation:
-    """Many data sets repeat the prompt in each side."""
+    """Many data sets repeat the prompt, or its end, in each side."""
     turns = as_turns(cells, side, "assistant")
     alone = read_conversation(cells, turns, labelled=True)
-    asked = [text_of(turn) for turn in alone.turns[: alone.replies[-1]]]
-    given = [turn.text("value" if turn.has("value") else "content", optional=True) for turn in prompt if _is_text(turn)]
-    is_repeated = len(given) == len(prompt) and all(text.strip() in map(str.strip, asked) for text in given)
-    return alone if is_repeated else read_conversation(cells, prompt + turns, labelled=True)
-
-
-def _is_text(turn: Cells) -> bool:
-    return isinstance(turn.values.get("content", turn.values.get("value")), str)
+    if not prompt:
+        return alone
+    if any(turn["role"] == "user" for turn in alone.turns[: alone.replies[0]]):
+        repeated = {text_of(turn).strip() for turn in alone.turns[: alone.replies[-1]]}
+        given = read_conversation(cells, prompt, labelled=False).turns[-len(prompt) :]
+        if given[-1]["role"] == "user" and text_of(given[-1]).strip() not in repeated:
+            if side == _SIDES[0]:
+                cells.notices.add("The prompt is not used, because the answers begin with another one", cells.where)
+            return alone
+        while given and text_of(given[-1]).strip() in repeated:
+            given.pop()
+        prompt = prompt[: len(given)]
+    return read_conversation(cells, prompt + turns, labelled=True)
 
 
 def _common_start(first: str, second: str) -> str:
