@@ -147,11 +147,15 @@ def test_module_that_the_user_compiled_is_left_alone():
 
 
 def test_no_global_setting_stays_changed():
-    configs = (torch._dynamo.config, torch._functorch.config, torch._inductor.config)
-    before = [config.get_config_copy() for config in configs]
+    def settings():
+        """A copy of an object never equals it, and an older torchao leaves one among inductor's settings."""
+        configs = (torch._dynamo.config, torch._functorch.config, torch._inductor.config)
+        items = [item for config in configs for item in config.get_config_copy().items()]
+        return [(key, type(value) if type(value).__eq__ is object.__eq__ else value) for key, value in items]
+
+    before = settings()
     fit(stack, cheap())
-    for config, old in zip(configs, before, strict=True):
-        assert {key: (old[key], new) for key, new in config.get_config_copy().items() if new != old[key]} == {}
+    assert settings() == before
 
 
 def test_never_called_is_reported_and_warned():
