@@ -24,6 +24,14 @@ def test_a_file_gets_plain_lines_and_nothing_from_dependencies(saved, tmp_path):
     assert [line for line in text.splitlines() if line and not re.match(ours, line)] == []
 
 
+@pytest.mark.parametrize("content", [b"", b"prompt,completion\n\x81\x8d,b\n"])
+def test_a_refused_file_is_not_also_called_repaired(content, saved, tmp_path, capsys, caplog):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(SystemExit):
+        lit_jit.run_recipe(squad, ["--model", str(saved / "model"), "--data", str(tmp_path / "a.csv")])
+    assert re.search("error: .*a.csv", capsys.readouterr().err) and "replaced" not in caplog.text
+
+
 def test_a_terminal_gets_a_bar_of_100_columns(saved, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "200")

@@ -23,6 +23,7 @@ _NOISY_LOGS = {
     "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm",  # an optional kernel from the hub
     "kernels._internals.hf_hub": "Skipping publisher trust",  # for that kernel, offline
     "torch.utils._pytree": "register_constant",  # as torchao is imported
+    "bs4.dammit": "REPLACEMENT CHARACTER",  # about a file that is then refused as empty or undecodable
     "": "No Buildables found",  # fiddle's
 }
 
