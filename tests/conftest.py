@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import tempfile
 
 import pytest
@@ -9,6 +10,8 @@ _CACHE = tempfile.TemporaryDirectory()
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": _CACHE.name, "MASTER_ADDR": "127.0.0.1"}
 if os.path.exists("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# A shell's background job inherits Ctrl-C as ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
