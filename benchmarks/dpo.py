@@ -24,12 +24,14 @@ Pairs = list[dict[str, str]]
 LR = 5e-6
 SEARCH_PAIRS = 8
 # Each is tried on top of the best so far. With small batches, accumulation spares TRL most optimizer steps.
-TRL_START = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "attention": "eager"}
+TRL_START = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "attention": "sdpa"}
 TRL_CHANGES = [
+    {"attention": "eager"},
     {"bf16": False, "attention": "sdpa"},
     {"precompute_ref_log_probs": True},
     {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
     {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2},
+    {"compiles_blocks": True},
 ]
 
 
@@ -101,6 +103,9 @@ def trl(name: str, pairs: Pairs, settings: dict, baton: Baton) -> None:
     loading = {"dtype": torch.float32, "attn_implementation": options.pop("attention")}
     model, reference = (AutoModelForCausalLM.from_pretrained(name, **loading) for _ in range(2))
     tokenizer = AutoTokenizer.from_pretrained(name)
+    compiles = options.pop("compiles_blocks", False)
+    for block in model.model.layers if compiles else []:
+        block.compile(dynamic=True)
 
     def epoch(rows: Pairs) -> None:
         table = datasets.Dataset.from_list(random.sample(rows, len(rows)))
@@ -111,7 +116,7 @@ def trl(name: str, pairs: Pairs, settings: dict, baton: Baton) -> None:
         for own in (model, reference):  # or each epoch would wrap their forward once more
             trainer.accelerator.unwrap_model(own, keep_fp32_wrapper=False)
 
-    epochs(epoch, pairs, pairs[:1], baton)
+    epochs(epoch, pairs, pairs[: 4 if compiles else 1], baton)
 
 
 def best_for_trl(name: str, pairs: Pairs) -> dict:
