@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import signal
@@ -13,7 +12,6 @@ if os.path.exists("/sys/class/net/lo"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # A shell's background job inherits Ctrl-C as ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-gc.set_threshold(50_000)  # at the default, collecting takes nearly a tenth of the tests' time
 
 
 @pytest.fixture(autouse=True)

@@ -68,9 +68,7 @@ def test_thirty_lengths_take_few_compiles():
     assert "'hidden' size mismatch" in transform.report.modules[0].recompiles[0]
 
 
-@pytest.mark.parametrize(
-    "options", [{"torch_kwargs": {"backend": "eager", "dynamic": False}}, full({"use_thunder": True})]
-)
+@pytest.mark.parametrize("options", [{"torch_kwargs": {"backend": "eager", "dynamic": False}}, {"use_thunder": True}])
 def test_storm_of_recompiles_warns_once(options):
     with pytest.warns(UserWarning) as caught:
         fit(stack, transform := JitTransform(JitConfig(**options)), shapes=[(2, length, 8) for length in range(2, 13)])

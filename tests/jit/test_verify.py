@@ -46,7 +46,6 @@ def test_no_false_alarm_and_no_trace_left(name, precision, monkeypatch):
     assert transform.report.modules[0].verify["result"].startswith("not checked" if name == "lstm" else "matches")
 
 
-@pytest.mark.full
 def test_inductors_own_random_numbers_raise_no_alarm():
     own = {"torch_kwargs": {"options": {"fallback_random": False}}}
     transform = JitTransform(JitConfig(verify=True, on_error="raise", **own))
