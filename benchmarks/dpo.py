@@ -104,8 +104,9 @@ def trl(name: str, pairs: Pairs, settings: dict, baton: Baton) -> None:
     model, reference = (AutoModelForCausalLM.from_pretrained(name, **loading) for _ in range(2))
     tokenizer = AutoTokenizer.from_pretrained(name)
     compiles = options.pop("compiles_blocks", False)
-    for block in model.model.layers if compiles else []:
-        block.compile(dynamic=True)
+    if compiles:
+        for block in model.model.layers:
+            block.compile(dynamic=True)
 
     def epoch(rows: Pairs) -> None:
         table = datasets.Dataset.from_list(random.sample(rows, len(rows)))
@@ -116,7 +117,8 @@ def trl(name: str, pairs: Pairs, settings: dict, baton: Baton) -> None:
         for own in (model, reference):  # or each epoch would wrap their forward once more
             trainer.accelerator.unwrap_model(own, keep_fp32_wrapper=False)
 
-    epochs(epoch, pairs, pairs[: 4 if compiles else 1], baton)
+    warm_up = pairs[:4] if compiles else pairs[:1]  # the compiler should see several lengths before the timing
+    epochs(epoch, pairs, warm_up, baton)
 
 
 def best_for_trl(name: str, pairs: Pairs) -> dict:
