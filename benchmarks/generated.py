@@ -73,7 +73,7 @@ def write_large_model(folder: Path, size: str) -> None:
     import torch
     import transformers
 
-    from lit_jit.lm.shards import Shards
+    from lit_jit.lm.export.merge import Shards
 
     _write_tokenizer(folder)
     with torch.device("meta"):

@@ -23,7 +23,7 @@ ROUNDS = 3
 def chat(exchanges: int, folder: Path) -> Callable[[], object]:
     """Twenty chats, since one of 50 exchanges is too quick to time."""
     from lit_jit import SFTDataModule
-    from lit_jit.data.vocabulary import load_tokenizer
+    from lit_jit.data.encoding.vocabulary import load_tokenizer
 
     def turns(number: int) -> list[dict]:
         texts = (f"Chat {number} has turn {turn}, which says a little." for turn in range(2 * exchanges))
@@ -37,10 +37,10 @@ def chat(exchanges: int, folder: Path) -> Callable[[], object]:
 
 
 def packing(examples: int, folder: Path) -> Callable[[], object]:
+    from lit_jit.data.encoding.tokens import Tokens
     from lit_jit.data.example import Example
-    from lit_jit.data.prepared import RowSettings
-    from lit_jit.data.store import TableStats, TokenTable, write_table
-    from lit_jit.data.tokens import Tokens
+    from lit_jit.data.prepare.prepared import RowSettings
+    from lit_jit.data.prepare.store import TableStats, TokenTable, write_table
 
     rng = random.Random(0)
     lengths = (rng.randint(10, 60) for _ in range(examples))

@@ -11,7 +11,7 @@ from torch import nn
 
 from benchmarks.turns import Arena, Baton, Repeated, Turns, endless_trainer
 from lit_jit import JitTransform
-from lit_jit.jit.survey import Survey
+from lit_jit.jit.engine.coverage import CoverageMonitor
 
 BLOCKS = 30
 
@@ -49,7 +49,7 @@ def train(contender: str, baton: Baton) -> None:
     else:
         callbacks.append(JitTransform())
     if contender == "JitTransform(), measuring every step":
-        Survey._state = lambda self: object()
+        CoverageMonitor._state = lambda self: object()
     # In a longer run, "@auto" would put blocks this small into one graph.
     endless_trainer(*callbacks, max_steps=10_000).fit(
         module, torch.utils.data.DataLoader(Repeated([torch.randn(4, 8)]), None)

@@ -79,7 +79,7 @@ def _head(arguments: list[str]) -> None:
 
     from lit_jit import CausalLM
     from lit_jit.data.packing.batches import make_batch
-    from lit_jit.data.store import StoredExample
+    from lit_jit.data.prepare.store import StoredExample
 
     config = llama_config("8b")
     config.update({"num_hidden_layers": 0, "vocab_size": 128_000})

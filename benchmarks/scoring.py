@@ -76,7 +76,7 @@ def count_shapes(questions: int) -> None:
 
     import lit_jit
     from benchmarks.generated import write_model, write_squad
-    from lit_jit.lm import answering
+    from lit_jit.lm.generation import answering
     from lit_jit.train.hardware import bare_trainer
 
     shapes: Counter = Counter()

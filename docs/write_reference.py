@@ -2,9 +2,12 @@
 
 import inspect
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import lit_jit
+from lit_jit.jit.report import EagerPart, ModuleReport, TrialReport
+from lit_jit.lm.targets import Targets
 
 PAGE = Path(__file__).with_name("reference.md")
 GROUPS = {
@@ -15,7 +18,15 @@ GROUPS = {
     "Optimizers": " ".join(f"optim.{name}" for name in lit_jit.optim.__all__),
     "Errors": "LitJitError CompileError DataError ModelError RunError",
 }
-METHODS = {"Objective": ["loss"], "SFTDataModule": ["preview"], "HFDatasetDataModule": ["from_dict", "map"]}
+METHODS = {
+    "JitReport": ["to_dict"],
+    "Objective": ["loss"],
+    "Targets": ["log_probs", "from_logits", "sum_by_example", "weighted_sum", "reference_log_probs"],
+    "SFTDataModule": ["preview"],
+    "HFDatasetDataModule": ["from_dict", "map"],
+}
+# Types that users are handed, and never import.
+HANDED_OUT = {"JitReport": [ModuleReport, EagerPart, TrialReport], "Objective": [Targets]}
 INTRODUCTION = """# Reference
 
 These are the public names of `lit_jit`, as their docstrings describe them. The recipes' settings are under
@@ -41,20 +52,19 @@ def as_markdown(docstring: str) -> str:
     return "\n\n".join(filter(None, [text, "\n".join(lines)]))
 
 
-def section(name: str, level: str) -> str:
-    value = lit_jit
-    for part in name.split("."):
-        value = getattr(value, part)
+def section(name: str, value: object, level: str, is_constructed: bool = True) -> str:
     docstring = inspect.cleandoc(value.__doc__)
-    shown = signature(name, value)
+    shown = signature(name, value) if is_constructed and callable(value) else ""
     call = f"`{name}{shown}`\n\n" if shown else ""
-    methods = "".join(section(f"{name}.{method}", "####") for method in METHODS.get(name, ()))
-    return f"\n{level} `{name}`\n\n{call}{as_markdown(docstring)}\n{methods}"
+    parts = [section(f"{name}.{method}", getattr(value, method), "####") for method in METHODS.get(name, ())]
+    parts += [section(kind.__name__, kind, level, is_constructed=False) for kind in HANDED_OUT.get(name, ())]
+    return f"\n{level} `{name}`\n\n{call}{as_markdown(docstring)}\n{''.join(parts)}"
 
 
 def page() -> str:
     groups = [
-        f"\n## {title}\n" + "".join(section(name, "###") for name in names.split()) for title, names in GROUPS.items()
+        f"\n## {title}\n" + "".join(section(name, attrgetter(name)(lit_jit), "###") for name in names.split())
+        for title, names in GROUPS.items()
     ]
     return INTRODUCTION + "".join(groups)
 

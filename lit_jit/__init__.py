@@ -1,55 +1,35 @@
 """Compile Lightning training with one line, and prove that it compiled."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from lit_jit import optim
-    from lit_jit.cli.config import finetune_config
-    from lit_jit.cli.main import run_recipe
-    from lit_jit.data.errors import DataError
-    from lit_jit.data.hf_datamodule import HFDatasetDataModule
-    from lit_jit.data.mix import Mix
-    from lit_jit.data.sample import sample_path
-    from lit_jit.data.sft_datamodule import SFTDataModule, SquadDataModule
-    from lit_jit.errors import LitJitError
-    from lit_jit.jit.callback import JitTransform
-    from lit_jit.jit.config import JitConfig
-    from lit_jit.jit.errors import CompileError
-    from lit_jit.jit.report import JitReport
-    from lit_jit.lm.causal_lm import CausalLM
-    from lit_jit.lm.errors import ModelError
-    from lit_jit.lm.lora import LoRA
-    from lit_jit.lm.objectives import DPO, CrossEntropy, Objective
-    from lit_jit.train.checkpointing.callback import Checkpoints
-    from lit_jit.train.errors import RunError
-    from lit_jit.train.finetune import finetune
+from lit_jit.moved import MovedModules
 
-__all__ = [
-    "CausalLM",
-    "Checkpoints",
-    "CompileError",
-    "CrossEntropy",
-    "DPO",
-    "DataError",
-    "HFDatasetDataModule",
-    "JitConfig",
-    "JitReport",
-    "JitTransform",
-    "LitJitError",
-    "LoRA",
-    "Mix",
-    "ModelError",
-    "Objective",
-    "RunError",
-    "SFTDataModule",
-    "SquadDataModule",
-    "finetune",
-    "finetune_config",
-    "optim",
-    "run_recipe",
-    "sample_path",
-]
+if TYPE_CHECKING:
+    from lit_jit import optim as optim
+    from lit_jit.cli.config import finetune_config as finetune_config
+    from lit_jit.cli.main import run_recipe as run_recipe
+    from lit_jit.data.errors import DataError as DataError
+    from lit_jit.data.hf_datamodule import HFDatasetDataModule as HFDatasetDataModule
+    from lit_jit.data.mix import Mix as Mix
+    from lit_jit.data.sample import sample_path as sample_path
+    from lit_jit.data.sft_datamodule import SFTDataModule as SFTDataModule
+    from lit_jit.data.sft_datamodule import SquadDataModule as SquadDataModule
+    from lit_jit.errors import LitJitError as LitJitError
+    from lit_jit.jit.callback import JitTransform as JitTransform
+    from lit_jit.jit.config import JitConfig as JitConfig
+    from lit_jit.jit.errors import CompileError as CompileError
+    from lit_jit.jit.report import JitReport as JitReport
+    from lit_jit.lm.causal_lm import CausalLM as CausalLM
+    from lit_jit.lm.errors import ModelError as ModelError
+    from lit_jit.lm.lora import LoRA as LoRA
+    from lit_jit.lm.objectives import DPO as DPO
+    from lit_jit.lm.objectives import CrossEntropy as CrossEntropy
+    from lit_jit.lm.objectives import Objective as Objective
+    from lit_jit.train.checkpointing.callback import Checkpoints as Checkpoints
+    from lit_jit.train.errors import RunError as RunError
+    from lit_jit.train.finetune import finetune as finetune
 
 # Loaded on first use, so that the callback does not pay for transformers, nor `--help` for torch.
 _HOMES = {
@@ -76,6 +56,9 @@ _HOMES = {
     "run_recipe": "cli.main",
     "sample_path": "data.sample",
 }
+__all__ = sorted([*_HOMES, "optim"])
+
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,7 @@
-"""The base of every error that the package raises on purpose."""
+"""The base of every error that the package raises on purpose, and the error for a missing optional package."""
+
+from importlib import import_module
+from types import ModuleType
 
 _LONGEST_REASON = 2000
 
@@ -11,3 +14,14 @@ def reason_of(error: BaseException) -> str:
     """A dependency's message on one line. The hub's advice, such as to log in, comes after its first line."""
     text = " ".join(str(error).split())
     return text if len(text) <= _LONGEST_REASON else text[:_LONGEST_REASON] + "..."
+
+
+def import_extra(module: str, needed_for: str, error: type[LitJitError]) -> ModuleType:
+    """Each such package has an extra of its own name."""
+    package = module.partition(".")[0]
+    try:
+        return import_module(module)
+    except ImportError as cause:
+        raise error(
+            f"{needed_for} needs {package} ({cause}). Run: pip install {package} (lit_jit[{package}])"
+        ) from None

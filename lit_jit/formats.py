@@ -22,7 +22,7 @@ ACCUMULATION_KEY = "gradient accumulation (global_batch_size)"  # among the run'
 DATA_CHECKSUM_KEY = "the checksum of the training data"  # among a datamodule's settings
 VALIDATION_CHECKSUM_KEY = "the checksum of the validation data"  # there too
 BASE_CHECKSUM_KEY = "the checksum of the base weights"  # among the run's settings
-UNCORRECTED_KEY = "predates_corrections"  # in a datamodule's state
+RELEASE_KEY = "release"  # in a datamodule's state, if that release read some data otherwise: see `data/corrections.py`
 
 UNMARKED_EXPORT_KEY = "has_export_of_0_2_0"  # in config.json
 
@@ -52,13 +52,13 @@ class Format:
             content[VERSION_KEY] = self.version
 
 
-def _mark_uncorrected(state: dict) -> None:
+def _mark_as_of_0_2_0(state: dict) -> None:
     """Version 1 read some data wrongly, so its checksum and its place in the epoch may not fit today's rows."""
-    state[UNCORRECTED_KEY] = True
+    state[RELEASE_KEY] = "0.2.0"
 
 
 CHECKPOINT = Format()
-DATA_STATE = Format((_mark_uncorrected,))  # a datamodule's part of a checkpoint
+DATA_STATE = Format((_mark_as_of_0_2_0,))  # a datamodule's part of a checkpoint
 CONFIG = Format()
 SUMMARY = Format()
 PROMPT_FORMAT = Format()

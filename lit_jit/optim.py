@@ -10,8 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
-from lit_jit.errors import LitJitError
-from lit_jit.extras import import_extra
+from lit_jit.errors import LitJitError, import_extra
 from lit_jit.formats import Settings
 from lit_jit.protocols import HasWeightTypes
 

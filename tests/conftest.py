@@ -22,7 +22,7 @@ def _in_scratch(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _leave_this_process_as_it_is(monkeypatch):
     monkeypatch.setattr("lit_jit.train.hardware.tune_process", lambda: None)
-    monkeypatch.setattr("lit_jit.jit.tuning.aid.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("lit_jit.jit.tuning.options.heap.keep_freed_memory", lambda: None)
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ import lit_jit
 from lit_jit import CausalLM, JitConfig, JitTransform, SquadDataModule
 from lit_jit.lm.attention import function, kernels
 from lit_jit.lm.attention.tree import Tree
-from lit_jit.lm.forward import packed_logits
+from lit_jit.lm.loss.forward import packed_logits
 from lit_jit.train.hardware import choose_precision
 from tests.helpers import full, own_loss, pairs, questions, tiny_model, trainer
 

@@ -17,8 +17,8 @@ import lit_jit
 from lit_jit import CausalLM, JitConfig, JitTransform, RunError, SquadDataModule, finetune
 from lit_jit.data.order import OrderedDataModule
 from lit_jit.jit.errors import JitConfigError
-from lit_jit.lm import answering
-from lit_jit.lm.attention import choice, function, kernels
+from lit_jit.lm.attention import function, kernels
+from lit_jit.lm.generation import answering
 from lit_jit.train import batch_size, hardware
 from recipes.squad import squad
 from tests.helpers import assert_same_state, full, pairs, questions, tiny_model, tiny_tokenizer, trainer
@@ -101,9 +101,9 @@ def test_nothing_on_the_device_is_float64(tokenizer):
 def test_long_rows_train_through_flex_attention(kind, tokenizer, monkeypatch):
     flex = function.flex_attention
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
-    monkeypatch.setattr(choice, "trains_flex", lambda device: True)
-    assert [choice.choose_kernel("auto", torch.device("cuda"), n, None) for n in (2048, 2112)] == ["sdpa", "flex"]
-    monkeypatch.setattr(choice, "_LONGEST_DENSE_ROW", 128)
+    monkeypatch.setattr(kernels, "trains_flex", lambda device: True)
+    assert [kernels.choose_kernel("auto", torch.device("cuda"), n, None) for n in (2048, 2112)] == ["sdpa", "flex"]
+    monkeypatch.setattr(kernels, "_LONGEST_DENSE_ROW", 128)
     graphs = []
 
     def backend(graph, inputs):
@@ -194,7 +194,7 @@ def test_loaders_under_autocast_and_torchs_newer_precision_switch(tokenizer, req
     for backend, value in ((torch.backends.cuda.matmul, "tf32"), (torch.backends.cudnn.conv, "ieee")):
         request.addfinalizer(partial(setattr, backend, "fp32_precision", backend.fp32_precision))
         backend.fp32_precision = value
-    assert lit_jit.matmuls.rounds_fp32(torch.device("cuda"), convolutions=True)
+    assert lit_jit.tolerances.rounds_fp32(torch.device("cuda"), convolutions=True)
     transform = cheap(verify=True, on_error="raise")
     runner = trainer(precision="bf16-mixed", max_steps=1, callbacks=[transform])
     runner.fit(CausalLM(tiny_model()), data_for(tokenizer).train_dataloader())

@@ -1,6 +1,7 @@
 import ast
 import shutil
 import zipfile
+from collections import Counter
 
 import pytest
 
@@ -18,14 +19,14 @@ MAY_IMPORT = {
 SHARED = {
     "atomic",
     "errors",
-    "extras",
     "formats",
     "heap",
     "lightning_internals",
-    "matmuls",
+    "moved",
     "protocols",
     "stopping",
     "swap",
+    "tolerances",
 }
 MAY_IMPORT |= dict.fromkeys(sorted(SHARED), set())
 
@@ -43,6 +44,16 @@ def imported(path):
 def test_imports_go_one_way(part):
     files = [*ROOT.glob(f"lit_jit/{part}/**/*.py"), *ROOT.glob(f"lit_jit/{part}.py")]
     assert files and {name for path in files for name in imported(path)} <= MAY_IMPORT[part] | {part} | SHARED
+
+
+def test_folders_stay_small_and_long_classes_say_what_they_are_for():
+    files = list(ROOT.glob("lit_jit/**/*.py"))
+    assert max(Counter(path.parent for path in files).values()) <= 16
+    classes = [
+        node for path in files for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef)
+    ]
+    long_ones = [node for node in classes if node.end_lineno - node.lineno >= 60]
+    assert [node.name for node in long_ones if not ast.get_docstring(node)] == []
 
 
 def is_private(name):

@@ -10,8 +10,8 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
 import lit_jit
+from lit_jit.cli.console import json_line, print_text
 from lit_jit.cli.keys import Values
-from lit_jit.cli.output import json_line, print_text
 from lit_jit.data.errors import DataError
 from lit_jit.data.needs import ModelNeeds
 from lit_jit.train import hardware
@@ -25,7 +25,7 @@ def is_leader() -> bool:
 
 
 def preview(config: fdl.Buildable, count: int, values: Values) -> None:
-    from lit_jit.lm.load import tokenizer_of
+    from lit_jit.lm.weights.load import tokenizer_of
 
     data = _build(config.data) if hasattr(config, "data") else None
     if data is None or not hasattr(data, "preview"):

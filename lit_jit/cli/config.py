@@ -1,14 +1,18 @@
 """From flat settings to a fiddle config of `finetune`."""
 
+import dataclasses
 import inspect
 import warnings
+from collections.abc import Iterator
 
 import fiddle as fdl
 
 import lit_jit
 from lit_jit.cli.settings import RecipeSettings, flat_parameters
-from lit_jit.cli.settings.idle import idle_settings
 from lit_jit.train.errors import RunError
+
+_ADAPTERS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_dora", "frozen_bf16")
+_VALIDATION = ("val_every_n_steps", "early_stopping_patience", "max_new_tokens")
 
 
 def finetune_config(model: str, datamodule: fdl.Config, **settings: object) -> fdl.Config:
@@ -37,7 +41,7 @@ def finetune_config(model: str, datamodule: fdl.Config, **settings: object) -> f
         callbacks=[groups.compiler.callback(), *groups.output.callbacks(), *groups.validation.callbacks()],
     )
     module = groups.model.module(model, groups.validation.max_new_tokens)
-    for message in idle_settings(groups, module.peft is not None, on_cpu):
+    for message in _idle_settings(groups, module.peft is not None, on_cpu):
         warnings.warn(message, stacklevel=2)
     return fdl.Config(
         lit_jit.finetune,
@@ -72,3 +76,22 @@ def _flat_signature() -> inspect.Signature:
 
 
 _SIGNATURE = finetune_config.__signature__ = _flat_signature()  # type: ignore[attr-defined]
+
+
+def _idle_settings(groups: RecipeSettings, has_adapters: bool, on_cpu: bool) -> Iterator[str]:
+    """Finds the settings that another setting leaves with no effect, and gives a warning for each reason."""
+    compiler = groups.compiler
+    validates = groups.validation.eval_examples != 0 and groups.validation.limit_val_batches != 0
+    rules = [
+        (not has_adapters, groups.model, _ADAPTERS, "without --lora"),
+        (groups.optimizer.schedule == "flat", groups.optimizer, ("warmup_steps", "min_lr"), "with schedule=flat"),
+        (compiler.jit == "off", compiler, ("verify", "cache_dir"), "with --jit off"),
+        (compiler.jit != "torch" or on_cpu, compiler, ("cuda_graphs",), "without --jit torch and a GPU"),
+        (groups.data.packing == "padded", groups.model, ("attention",), "with packing=padded"),
+        (not validates, groups.validation, _VALIDATION, "with validation switched off"),
+    ]
+    for applies, group, names, reason in rules:
+        defaults = {field.name: field.default for field in dataclasses.fields(group)}  # type: ignore[arg-type]
+        changed = [name for name in names if getattr(group, name) != defaults[name]]
+        if applies and changed:
+            yield f"{', '.join(changed)} {'has' if len(changed) == 1 else 'have'} no effect {reason}."

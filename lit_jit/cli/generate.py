@@ -7,22 +7,22 @@ from pathlib import Path
 
 from lit_jit import formats
 from lit_jit.atomic import write_text
-from lit_jit.cli.output import json_line, print_text
+from lit_jit.cli.console import json_line, print_text
 from lit_jit.data import prompt_format
+from lit_jit.data.diagnostics.notices import Notices
 from lit_jit.data.layouts import scoring_of
 from lit_jit.data.layouts.reader import ExampleReader
 from lit_jit.data.layouts.squad import Squad
 from lit_jit.data.layouts.template import Template
-from lit_jit.data.notices import Notices
 from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.data.sft_datamodule import SFTDataModule
 from lit_jit.data.sources import Source, Sources
 from lit_jit.data.sources.base import ReadOptions, column_key
 from lit_jit.lm.causal_lm import CausalLM
-from lit_jit.lm.load import tokenizer_of
-from lit_jit.train import hardware, ownership
+from lit_jit.lm.weights.load import tokenizer_of
+from lit_jit.train import hardware, run_files
 from lit_jit.train.errors import RunError
-from lit_jit.train.json_files import read_json
+from lit_jit.train.run_files import read_json
 
 _QUESTIONS_AT_ONCE = 256
 
@@ -64,7 +64,7 @@ def answer(
 
 def _model_in(name: str) -> str:
     folder = Path(name).expanduser()
-    if not ownership.is_run(folder):
+    if not run_files.is_run(folder):
         return name
     if not (folder / "model").is_dir():
         raise RunError(f"The run in {folder} has no model/ yet. Finish it with --resume.")
@@ -75,7 +75,7 @@ def _format_of(name: str, trust_remote_code: bool) -> PromptFormat:
     if Path(name, prompt_format.FILE_NAME).is_file():
         return prompt_format.read(Path(name))
     config = Path(name).parent / "config.json"
-    saved = read_json(config, formats.CONFIG) if ownership.is_run_config(config) else {}  # of 0.2.0
+    saved = read_json(config, formats.CONFIG) if run_files.is_run_config(config) else {}  # of 0.2.0
     settings = saved.get("settings", {})
     if saved.get("recipe") == "squad":
         return PromptFormat("squad", Squad().prompt_template)

@@ -1,27 +1,42 @@
-"""Runs a recipe from the command line."""
+"""Runs a recipe from the command line: its flags, its `--help`, and its values from wherever they can be given."""
 
 import argparse
+import inspect
+import json
 import os
 import sys
+import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import fiddle as fdl
 
 from lit_jit import formats
-from lit_jit.cli.console import tidy_output
-from lit_jit.cli.keys import Keys, keys_of
-from lit_jit.cli.output import closing_lines
-from lit_jit.cli.parser import fail, parse_arguments
-from lit_jit.cli.values import gather_values
+from lit_jit.cli import config_file
+from lit_jit.cli.config_file import without_own_code
+from lit_jit.cli.console import closing_lines, tidy_output, warn
+from lit_jit.cli.keys import TRUTH, Keys, Values, choices, key_named, keys_of, own_help, parse, spell, unescaped
+from lit_jit.cli.settings import help_by_heading
 from lit_jit.errors import LitJitError
 from lit_jit.stopping import exit_statuses
+from lit_jit.train import run_files
 from lit_jit.train.errors import RunError
-from lit_jit.train.json_files import to_json
+from lit_jit.train.run_files import to_json
 
 Recipe = Callable[..., fdl.Buildable]
+_RUN_LENGTH = ("epochs", "max_steps")
+_SOURCES = ("data", "val_data")
+# Keys that the bundled recipes declare themselves.
+_RECIPE_HELP = {
+    "model": "a hub id, a model folder or an adapter folder",
+    "data": "a hub id, a file, a folder, or 'sample'; with mix, it can be repeated",
+    "val_data": "validation data, in place of a held-out part; with mix, it can be repeated",
+    "prompt": r"a template over columns, such as '{question}\n'",
+    "completion": "a template for the part to learn, such as '{answer}'",
+}
+_OWN_FLAGS = ("help", "preview", "print_config", "config")  # a key of such a name is written key=value only
 
 
 def run_recipe(recipe: Recipe, argv: Sequence[str] | None = None) -> Any:  # noqa: ANN401  (whatever the recipe builds)
@@ -30,7 +45,7 @@ def run_recipe(recipe: Recipe, argv: Sequence[str] | None = None) -> Any:  # noq
     A user's mistake ends the process with one message and status 2.
     """
     keys = keys_of(recipe)
-    arguments = parse_arguments(recipe, keys, argv)
+    arguments = _parse_arguments(recipe, keys, argv)
     try:
         with exit_statuses():
             return _carry_out(recipe, keys, arguments)
@@ -40,11 +55,11 @@ def run_recipe(recipe: Recipe, argv: Sequence[str] | None = None) -> Any:  # noq
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except (LitJitError, OSError) as error:
-        fail(str(error))
+        _fail(str(error))
 
 
 def _carry_out(recipe: Recipe, keys: Keys, arguments: argparse.Namespace) -> object:
-    values = gather_values(arguments, keys)
+    values = _gather_values(arguments, keys)
     if (arguments.preview or 0) < 0:
         raise RunError(f"--preview is {arguments.preview}. Give a number of examples.")
     saved = {"recipe": recipe.__name__, "settings": values}
@@ -63,3 +78,143 @@ def _carry_out(recipe: Recipe, keys: Keys, arguments: argparse.Namespace) -> obj
     if isinstance(result, Path) and build.is_leader() and (result / "summary.json").exists():
         print(*closing_lines(result, values), sep="\n")
     return result
+
+
+def _gather_values(arguments: argparse.Namespace, keys: Keys) -> Values:
+    """Defaults, then the resumed run's settings, then --config, then the command line."""
+    texts = _texts(arguments.settings, keys)
+    typed = {name: parse(keys, name, given[-1]) for name, given in texts.items()}
+    from_config = _config_values(arguments.config, keys, typed) if arguments.config else {}
+    resumed = _from_resumed_run(from_config | typed, keys)
+    values = {name: key.default for name, key in keys.items()}
+    for layer in (resumed, from_config, typed):
+        if any(layer.get(name) is not None for name in _RUN_LENGTH):  # either replaces the other
+            values |= {name: None for name in _RUN_LENGTH if name in keys}
+        values |= layer
+    for name, value in values.items():
+        if value is inspect.Parameter.empty:
+            raise RunError(f"This recipe needs {_flag_of(name)}.")
+    if values.get("mix") and "data" in _texts(arguments.pairs, keys) and "data" in _texts(arguments.flags, keys):
+        raise RunError("The order of --data and data= is unclear, and mix depends on it. Write all in one form.")
+    return values | _repeated(texts, keys, mixes=bool(values.get("mix")))
+
+
+def _texts(settings: list[str], keys: Keys) -> dict[str, list[str]]:
+    texts: dict[str, list[str]] = {}
+    for pair in settings:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise RunError(f"{pair!r} is neither a flag nor key=value. Quote values that hold spaces.")
+        key = key_named(keys, name.replace("-", "_"))
+        texts.setdefault(key.name, []).append(unescaped(key, text))
+    return texts
+
+
+def _repeated(texts: dict[str, list[str]], keys: Keys, mixes: bool) -> Values:
+    """Without `mix` the last source wins, as the last of any setting does."""
+    several: Values = {}
+    for name in (name for name in _SOURCES if len(texts.get(name, ())) > 1):
+        takes_several = list[str] in choices(keys[name])
+        if mixes and takes_several:
+            several[name] = texts[name]
+        else:
+            fix = " To use them all, add mix=all." if takes_several else ""
+            given = texts[name]
+            warn(f"{_flag_of(name)} is given {len(given)} times, and only the last is used: {given[-1]}.{fix}")
+    return several
+
+
+def _config_values(path: Path, keys: Keys, typed: Values) -> Values:
+    content = config_file.read(path)
+    values = config_file.values_in(content, keys, path)
+    is_a_runs = "resolved" in content
+    if is_a_runs:  # running it again makes a new run
+        values.pop("out", None)
+        values.pop("resume", None)
+    return without_own_code(values, path.parent, typed) if is_a_runs or path.name == "config.json" else values
+
+
+def _from_resumed_run(given: Values, keys: Keys) -> Values:
+    if not given.get("resume"):
+        return {}
+    if not given.get("out"):
+        raise RunError("--resume needs --out, the folder of the run to go on with.")
+    path = Path(str(given["out"]), "config.json").expanduser()
+    if not run_files.is_run_config(path):
+        return {}
+    return without_own_code(config_file.values_in(config_file.read(path), keys, path), path.parent, given)
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+def _flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _fail(f"{message}. --help lists the settings.")
+
+
+def _parse_arguments(recipe: Callable, keys: Keys, argv: Sequence[str] | None) -> argparse.Namespace:
+    """Its `settings` are `key=value` texts. Those of flags come first, so a `key=value` of the user's wins."""
+    parser = _Parser(
+        description=inspect.getdoc(recipe),
+        epilog=_listing(keys),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    flagged = [name for name in keys if name not in _OWN_FLAGS]
+    for name in flagged:
+        spellings = dict.fromkeys([_flag_of(name), f"--{name}"])
+        parser.add_argument(*spellings, dest="flags", action="append", type=f"{name}=".__add__, help=argparse.SUPPRESS)
+    parser.add_argument("--preview", type=int, metavar="N", help="print the first N examples with their loss, and stop")
+    parser.add_argument("--print-config", action="store_true", help="print the settings as JSON, and stop")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="take settings from a YAML or JSON file")
+    parser.add_argument("pairs", nargs="*", metavar="key=value", help="any of the settings below")
+    words = _with_truth_values(list(sys.argv[1:] if argv is None else argv), {name: keys[name] for name in flagged})
+    arguments, unknown = parser.parse_known_intermixed_args(words)
+    if flags := [word for word in unknown if word.startswith("--")]:  # refused by name, with the nearest key
+        unknown = [flags[0].removeprefix("--").partition("=")[0] + "="]
+    arguments.flags = getattr(arguments, "flags", None) or []
+    arguments.settings = [*unknown, *arguments.flags, *arguments.pairs]
+    return arguments
+
+
+def _with_truth_values(words: list[str], keys: Keys) -> list[str]:
+    """`--lora` and `--no-lora` need no value. argparse would take a following `key=value` for one."""
+    result = []
+    for word, following in zip(words, [*words[1:], "--"], strict=False):
+        name = word[2:].replace("-", "_") if word.startswith("--") else ""
+        negated = name.removeprefix("no_")
+        if name in keys and bool in choices(keys[name]):
+            is_a_setting = following.startswith("--") or following.partition("=")[0].replace("-", "_") in keys
+            has_value = following.lower() in TRUTH or (choices(keys[name]) != [bool] and not is_a_setting)
+            word = word if has_value else f"{word}=true"
+        elif name not in keys and negated in keys and bool in choices(keys[negated]):
+            word = f"--{negated}=false"
+        result.append(word)
+    return result
+
+
+def _listing(keys: Keys) -> str:
+    shared = help_by_heading()
+    shared_names = {name for group in shared.values() for name in group}
+    own = {name: _RECIPE_HELP.get(name, "") for name in keys if name not in shared_names}
+    own |= {name: text for name, key in keys.items() if (text := own_help(key))}
+    groups = {heading: {name: group[name] for name in group if name not in own} for heading, group in shared.items()}
+    lines = ["Settings, with their defaults. Write each as key=value or as a flag: lr=3e-4 is --lr 3e-4."]
+    for heading, group in ({"This recipe": own} | groups).items():
+        names = [name for name in group if name in keys]
+        if names:
+            lines.append(f"\n{heading}")
+        for name in names:
+            default = keys[name].default
+            shown = "(required)" if default is inspect.Parameter.empty else json.dumps(default, default=str)
+            flag = "" if name in _OWN_FLAGS else _flag_of(name)
+            lines.append(f"  {f'{name}={shown}':36} {flag} {spell(keys[name])}")
+            lines += textwrap.wrap(group[name], 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)

@@ -3,6 +3,7 @@
 from typing import NotRequired, TypedDict
 
 from torch import Tensor
+from typing_extensions import TypeIs
 
 
 class Record(TypedDict):
@@ -15,8 +16,11 @@ class Record(TypedDict):
     stop: int | None  # the token that ends an answer, where a chat template has its own
 
 
-class Batch(TypedDict):
-    """A slot is a token's place in the flattened rows. Counts are plain numbers, so that none waits for the device."""
+class CommonFields(TypedDict):
+    """What both kinds of batch hold. They are plain dicts, which Lightning moves to the device.
+
+    A slot is a token's place in the flattened rows. Counts are plain numbers, so that none waits for the device.
+    """
 
     input_ids: Tensor  # [rows, row length]
 
@@ -35,15 +39,6 @@ class Batch(TypedDict):
     pair_keys: NotRequired[list[int]]  # a hash of each preference pair. Its two examples are neighbors.
     source: NotRequired[str]  # in validation, where the sources have names
 
-    # Of packed and shared rows, both as [rows, row length].
-    position_ids: NotRequired[Tensor]
-    ends: NotRequired[Tensor]  # the token at `i` sees the one at `j` when `j <= i < ends[j]`
-
-    # Of padded rows.
-    attention_mask: NotRequired[Tensor]
-    columns: NotRequired[Tensor]  # the positions at which some row needs logits
-    places: NotRequired[Tensor]  # `sources`, counted among those positions only
-
     examples: int  # or pairs
     tokens: int  # without padding, and with shared ones counted once
     weight: float  # the sum of `weights`, or of the pairs' weights
@@ -54,3 +49,25 @@ class Batch(TypedDict):
     prompt_slots: list[int | None]  # for each record, of its prompt's last token; None if the row has another prompt
     seed: int  # for dropout, from the batch's place in the run
     scale: float  # the weight of a typical batch
+
+
+class PackedBatch(CommonFields):
+    """Packed or shared rows, which need our own attention. Both tensors are [rows, row length]."""
+
+    position_ids: Tensor
+    ends: Tensor  # the token at `i` sees the one at `j` when `j <= i < ends[j]`
+
+
+class PaddedBatch(CommonFields):
+    """One example a row, for the model's own attention."""
+
+    attention_mask: Tensor
+    columns: Tensor  # the positions at which some row needs logits
+    places: Tensor  # `sources`, counted among those positions only
+
+
+Batch = PackedBatch | PaddedBatch
+
+
+def is_packed(batch: Batch) -> TypeIs[PackedBatch]:
+    return "ends" in batch

@@ -1,23 +1,29 @@
 """The general datamodule: any `datasets` table, as padded tensors for the user's own `training_step`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lit_jit import formats
 from lit_jit.data.errors import DataError
 from lit_jit.data.order import OrderedDataModule, refuse_changes
-from lit_jit.data.padding import collate_rows, pad_columns
 from lit_jit.data.sources.split import SPLIT_NAMES, table_digest
 from lit_jit.data.sources.tables import TableSource, bare_name, load_tables
+
+Columns = dict[str, list]
+Collated = TypeVar("Collated")
+_IGNORED_LABEL = -100
 
 
 class HFDatasetDataModule(OrderedDataModule):
@@ -210,3 +216,37 @@ def _longest_list(dataset: datasets.Dataset) -> int:
         for name in names:
             longest = max(longest, pc.max(pc.list_value_length(table[name])).as_py() or 0)
     return longest
+
+
+def collate_rows(columns: Columns, collate: Callable[[list[dict]], Collated]) -> Collated:
+    rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    return collate(rows)
+
+
+def pad_columns(columns: Columns, pad_id: int, multiple: int) -> dict[str, Tensor | list]:
+    return {name: _pad(name, values, pad_id, multiple) for name, values in columns.items()}
+
+
+def _pad(name: str, values: list, pad_id: int, multiple: int) -> Tensor | list:
+    try:
+        rows = [torch.as_tensor(value) for value in values]
+    except (TypeError, ValueError, RuntimeError):  # text and records stay as they are
+        return list(values)
+    if rows[0].dim() == 0:
+        return torch.stack(rows)
+    dtype = next((row.dtype for row in rows if row.numel()), torch.long)
+    length = max(map(len, rows))
+    if rows[0].dim() == 1:
+        length = math.ceil(length / multiple) * multiple
+    padded = torch.full((len(rows), length, *rows[0].shape[1:]), _filler(name, dtype, pad_id), dtype=dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
+
+
+def _filler(name: str, dtype: torch.dtype, pad_id: int) -> int:
+    if name == "labels":
+        return _IGNORED_LABEL
+    if "mask" in name or name in ("position_ids", "token_type_ids") or dtype.is_floating_point:
+        return 0
+    return pad_id

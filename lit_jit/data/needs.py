@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from lit_jit.data.encoding.vocabulary import Tokenizer
 from lit_jit.data.errors import DataError
-from lit_jit.data.vocabulary import Tokenizer
 
 
 def _always_exact(longest: int) -> str | None:

@@ -33,6 +33,8 @@ class _ResumePoint:
 
 
 class OrderedDataModule(LightningDataModule):
+    """A datamodule whose loaders follow one global order, and whose state is its place in that order."""
+
     def __init__(self) -> None:
         super().__init__()
         self._resume_point = _ResumePoint()

@@ -11,27 +11,25 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lit_jit import formats
-from lit_jit.data import advice, preview
 from lit_jit.data.batch import Batch
 from lit_jit.data.chat.template import load_template, reads_clock
+from lit_jit.data.diagnostics import advice, preview
+from lit_jit.data.diagnostics.notices import Messages
+from lit_jit.data.diagnostics.preview import Shown
+from lit_jit.data.encoding.vocabulary import TemplateSource, TokenizerOrName, Vocabulary
 from lit_jit.data.errors import DataError
 from lit_jit.data.layouts.reader import ExampleReader
 from lit_jit.data.mix import Mix
 from lit_jit.data.needs import HasNeeds, ModelNeeds
-from lit_jit.data.notices import Messages
 from lit_jit.data.order import OrderedDataModule
-from lit_jit.data.packing.dataset import rows_per_device
+from lit_jit.data.packing.batches import rows_per_device
 from lit_jit.data.packing.schedule import Step
-from lit_jit.data.parts import AllSources, ValSource
-from lit_jit.data.prepared import PreparedData
-from lit_jit.data.preparing import USUAL_VAL_FRACTION, Preparer, Request
-from lit_jit.data.preview import Shown
+from lit_jit.data.prepare.prepared import PreparedData
+from lit_jit.data.prepare.preparing import USUAL_VAL_FRACTION, AllSources, Preparer, Request, ValSource, read_anew
+from lit_jit.data.prepare.tokenizing import Tokenizing
 from lit_jit.data.resuming import check_resumed
 from lit_jit.data.sources import Source
-from lit_jit.data.stream import Place, StreamBatches
-from lit_jit.data.stream_loader import Places, StreamLoader, check_same_on_ranks
-from lit_jit.data.tokenizing import Tokenizing
-from lit_jit.data.vocabulary import TemplateSource, TokenizerOrName, Vocabulary
+from lit_jit.data.stream import Place, Places, StreamBatches, StreamLoader, check_same_on_ranks
 
 _PACKINGS = ("shared", "packed", "padded")
 _MAX_EXAMPLE_LENGTH = 4096  # with seq_length=None
@@ -195,8 +193,8 @@ class SFTDataModule(OrderedDataModule):
         self._places.reset(Place(**state_dict.get("stream", {})))
         self._prepare("fit", self.prepared_data.vocabulary if self.prepared_data else self._load_vocabulary())
         assert self.prepared_data is not None
-        is_uncorrected = state_dict.get(formats.UNCORRECTED_KEY, False)
-        check_resumed(self._resumed, self.resolved_settings(), self.prepared_data, is_uncorrected)
+        read = functools.partial(read_anew, self._request("fit", self.prepared_data.vocabulary))
+        check_resumed(state_dict, self.resolved_settings(), self.prepared_data, read)
 
     def resolved_settings(self) -> formats.Settings:
         """Everything that decides which examples each step gets. Empty where no training data is prepared."""

@@ -3,25 +3,20 @@
 from lit_jit.jit import namespaces  # isort: skip  # before Lightning, to see which of its packages the user imported
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
+from lit_jit.jit.compat.support import Unsupported, check_names
 from lit_jit.jit.config import JitConfig, backend_name, unused_options
+from lit_jit.jit.engine.base import Engine, Uncompiled
 from lit_jit.jit.errors import JitConfigError
 from lit_jit.jit.report import JitReport, totals
-from lit_jit.jit.support import what_is_missing
-from lit_jit.jit.uncompiled import Uncompiled
 from lit_jit.lightning_internals import callbacks_of
-
-if TYPE_CHECKING:
-    from lit_jit.jit.compilation import Compilation
-    from lit_jit.jit.tuning.tuner import Tuner
 
 
 class JitTransform(namespaces.Callback):
@@ -37,36 +32,59 @@ class JitTransform(namespaces.Callback):
     def __init__(
         self, config: JitConfig | list[JitConfig] | None = None, *, tune: bool | str | None = False, log: bool = True
     ) -> None:
-        given = JitConfig() if config is None else config
-        configs = list(given) if isinstance(given, Sequence) else [given]
-        for item in configs:
+        self.config = JitConfig() if config is None else config
+        for item in self._given:
             if not isinstance(item, JitConfig):
                 raise JitConfigError(f"JitTransform got {config!r}. Give it a JitConfig, or a list of them.")
         if not isinstance(tune, bool | str | None):
             raise JitConfigError(f"tune is {tune!r}. Use True, False, or the name in an earlier run's report.plan.")
-        self.config = given
         self.report = JitReport()
         self._tune = tune
         self._logs = log  # Lightning sets `log` on every callback
-        self._configs = [item for item in configs if backend_name(item)]
+        self._configs = [item for item in self._given if backend_name(item)]
         for item in self._configs:
             if unused := unused_options(item):
                 rank_zero_warn(f"JitTransform: the {backend_name(item)} backend ignores {' and '.join(unused)}.")
         self._forget()
 
-    def _forget(self, rank: int = 0) -> None:
+    def _forget(self, trainer: Trainer | None = None) -> None:
         self._owner: weakref.ref[LightningModule] | None = None
         self._shown = ""
         self._replaced = False
-        self._engine = self._new_engine(rank)
+        self._engine = self._new_engine(trainer)
 
-    def _new_engine(self, rank: int) -> "Compilation | Tuner | Uncompiled":
-        configs = list(self.config) if isinstance(self.config, Sequence) else [self.config]
-        if missing := what_is_missing():
-            return Uncompiled(configs, self.report, missing if self._configs or self._tune else None)
-        from lit_jit.jit.engines import new_engine
+    @property
+    def _given(self) -> list[JitConfig]:
+        """Those that are switched off too."""
+        return list(self.config) if isinstance(self.config, Sequence) else [self.config]
 
-        return new_engine(configs, self._tune, self.report, rank)
+    def _new_engine(self, trainer: Trainer | None) -> Engine:
+        try:
+            check_names(trainer)
+        except Unsupported as reason:
+            return Uncompiled(self._given, self.report, str(reason) if self._configs or self._tune else None)
+        # These need torch's private names.
+        from lit_jit.jit.backends import check_backend
+        from lit_jit.jit.engine.compilation import Compilation
+        from lit_jit.jit.runtime.tracker import Tracker
+        from lit_jit.jit.tuning.tuner import Tuner
+
+        for config in self._configs:
+            check_backend(config)
+        rank = trainer.global_rank if trainer else 0
+        if self._tune:
+            return Tuner(self._given, self.report, rank, self._tune if isinstance(self._tune, str) else None)
+        return Compilation(self._configs, Tracker(self.report, rank))
+
+    def _guarded(self, start: Callable[..., None], trainer: Trainer, pl_module: LightningModule, *rest: object) -> None:
+        """If the canary fails, the rest of the run is eager."""
+        try:
+            start(trainer, pl_module, *rest)
+        except Unsupported as reason:
+            self._engine.release()
+            self._engine.let_go()
+            self._engine = Uncompiled(self._given, self.report, str(reason))
+            self._engine.start_stage(trainer, pl_module)
 
     def runs_custom_ops(self) -> bool:
         """See `lit_jit.protocols.Compiler`."""
@@ -81,10 +99,11 @@ class JitTransform(namespaces.Callback):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not what_is_missing():
-            from lit_jit.jit.engines import check_fit
+        self._adopt(trainer, pl_module)
+        if not isinstance(self._engine, Uncompiled):
+            from lit_jit.jit.backends.inductor import check_cuda_graphs
 
-            check_fit(self._configs, trainer, pl_module)
+            check_cuda_graphs(self._configs, trainer.accumulate_grad_batches, pl_module)
         with suppress(JitConfigError):  # another callback may yet add the modules; the next hook insists
             self._on_stage_start(trainer, pl_module)
 
@@ -118,14 +137,14 @@ class JitTransform(namespaces.Callback):
         if self._replaced:
             self.report.notes = ["Replaced by a later JitTransform in the same Trainer."]
         else:
-            self._engine.start_stage(trainer, pl_module)
+            self._guarded(self._engine.start_stage, trainer, pl_module)
 
     def _on_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, *args: object, **kwargs: object
     ) -> None:
         if not self._replaced:
             self._engine.release()
-            self._engine.start_batch(trainer, pl_module, batch)
+            self._guarded(self._engine.start_batch, trainer, pl_module, batch)
 
     def _on_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
         if self._replaced:
@@ -154,6 +173,6 @@ class JitTransform(namespaces.Callback):
     def _adopt(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._owner is None or self._owner() is not pl_module:
             self.report = JitReport()
-            self._forget(trainer.global_rank)
+            self._forget(trainer)
             self._owner = weakref.ref(pl_module)
             namespaces.follow(trainer)

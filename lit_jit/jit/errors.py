@@ -12,7 +12,14 @@ class MissingBackendError(LitJitError, ImportError):
 
 
 class CompileError(LitJitError, RuntimeError):
-    """Compiling or verifying failed under `on_error="raise"`."""
+    """Compiled training cannot go on.
+
+    Under `on_error="raise"`, it comes in place of a fallback: when compiling or verifying fails, when a call has to
+    run again eagerly, at the limit on recompiles, or when this torch or Lightning lets nothing be compiled.
+
+    Under any `on_error`, it comes when a call's gradients must be computed again eagerly and cannot be: one of the
+    call's inputs has since been changed in place, or it is differentiated twice and holds a custom autograd function.
+    """
 
 
 def brief(problem: object) -> str:

@@ -7,11 +7,26 @@ from typing import Any, TypedDict
 
 @dataclass
 class ModuleReport:
-    """One module, or several equal ones that share their graphs."""
+    """One module, or several equal ones that share their graphs.
+
+    Attributes:
+        kind: The module's class.
+        backend: The compiler's name.
+        calls: The number of calls, by module path.
+        eager_calls: Those of them in which no compiled graph ran.
+        graphs: Graphs that the backend compiled.
+        graph_breaks: The reason and the place of each.
+        recompiles: The cause of each.
+        fallbacks: Each reason for which compiled code gave way to eager code.
+        compile_seconds: The time spent on compiling it.
+        notes: Other remarks.
+        details: The backend's own figures.
+        verify: With `verify=True`, the result of the comparison and both times.
+    """
 
     kind: str
     backend: str
-    calls: dict[str, int] = field(default_factory=dict)  # by module path
+    calls: dict[str, int] = field(default_factory=dict)
     eager_calls: int = 0
     graphs: int = 0
     graph_breaks: list[str] = field(default_factory=list)
@@ -19,7 +34,7 @@ class ModuleReport:
     fallbacks: list[str] = field(default_factory=list)
     compile_seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
-    details: dict[str, Any] = field(default_factory=dict)  # the backend's own figures
+    details: dict[str, Any] = field(default_factory=dict)
     verify: dict[str, Any] | None = None
 
     @property
@@ -45,18 +60,31 @@ class ModuleReport:
 
 @dataclass
 class EagerPart:
-    """A part of the training step that no graph covers."""
+    """A part of the training step that no graph covers.
+
+    Attributes:
+        name: A module's path, or the step's own code.
+        share: Its share of the step, measured as `coverage` is.
+        advice: The setting that would take it in, or why it stays eager.
+    """
 
     name: str
-    share: float  # of the step, measured as `coverage` is
+    share: float
     advice: str
 
 
 class TrialReport(TypedDict):
-    """One plan that the tuner tried."""
+    """One plan that the tuner tried, as a dict.
+
+    Attributes:
+        name: The plan's name.
+        seconds: The time of a step, or None if the plan was dropped before it had been timed.
+        compile_seconds: The time spent on compiling and checking it.
+        outcome: Such as "chosen", "slower" or why it was dropped.
+    """
 
     name: str
-    seconds: float | None  # a step; None if it was dropped before it had been timed
+    seconds: float | None
     compile_seconds: float
     outcome: str
 
@@ -67,6 +95,12 @@ class JitReport:
 
     Attributes:
         modules: The detail for each set of equal modules, and for each compiled step.
+        graphs: Graphs that a backend compiled, over all modules.
+        graph_breaks: The number of graph breaks.
+        recompiles: The number of recompiles.
+        fallbacks: The number of reasons for which compiled code gave way to eager code.
+        compile_seconds: The time spent on compiling.
+        notes: Remarks on the run as a whole.
         steps: Training batches seen.
         compiled_steps: Those in which a compiled graph ran.
         coverage: The share of a training batch's matmul, convolution and attention FLOPs that ran in compiled graphs,
@@ -92,7 +126,6 @@ class JitReport:
 
     @property
     def graphs(self) -> int:
-        """Graphs that a backend compiled."""
         return sum(module.graphs for module in self.modules)
 
     @property
@@ -112,6 +145,7 @@ class JitReport:
         return sum(module.compile_seconds for module in self.modules)
 
     def to_dict(self) -> dict[str, Any]:
+        """All of the report as JSON values. `str(report)` gives the table that a run prints."""
         modules = [
             asdict(module) | {"never_called": [name for name, count in module.calls.items() if not count]}
             for module in self.modules
@@ -171,17 +205,8 @@ def _trial_lines(trials: list[TrialReport]) -> list[str]:
 
 
 def totals(report: JitReport) -> dict[str, float]:
-    names = (
-        "graphs",
-        "graph_breaks",
-        "recompiles",
-        "fallbacks",
-        "compile_seconds",
-        "steps",
-        "compiled_steps",
-        "coverage",
-    )
-    return {name: getattr(report, name) for name in names}
+    names = "graphs graph_breaks recompiles fallbacks compile_seconds steps compiled_steps coverage"
+    return {name: getattr(report, name) for name in names.split()}
 
 
 def headline(report: JitReport) -> str:

@@ -12,30 +12,27 @@ from transformers.utils import ModelOutput
 from typing_extensions import override
 
 from lit_jit import formats
-from lit_jit.data.batch import Batch
+from lit_jit.data.batch import Batch, is_packed
+from lit_jit.data.encoding.vocabulary import TokenizerOrName
 from lit_jit.data.layouts.base import Metric
 from lit_jit.data.needs import ModelNeeds
-from lit_jit.data.prepared import prepared_data_of
-from lit_jit.data.vocabulary import TokenizerOrName
+from lit_jit.data.prepare.prepared import prepared_data_of
 from lit_jit.lightning_internals import attached_trainer, settle_resumed_loop
-from lit_jit.lm import adapter_state, sharding
-from lit_jit.lm.added_tokens import embedding_rows
-from lit_jit.lm.answering import generating
-from lit_jit.lm.attention.choice import alternatives_to, check_kernel_name
-from lit_jit.lm.averaging import StepAverage, total_norm
+from lit_jit.lm.attention.kernels import alternatives_to, check_kernel_name
+from lit_jit.lm.attention.probe import check_origin
 from lit_jit.lm.errors import ModelError
-from lit_jit.lm.evaluation import Evaluation
-from lit_jit.lm.internals import enable_checkpointing
-from lit_jit.lm.limits import max_length, rotary_thresholds
-from lit_jit.lm.load import ModelOrName, is_name, load_model, tokenizer_for
+from lit_jit.lm.generation.answering import generating
+from lit_jit.lm.internals import enable_checkpointing, max_length, rotary_thresholds
 from lit_jit.lm.lora import LoRA, add_adapters, has_adapters, warn_if_ignored
+from lit_jit.lm.loss.averaging import StepAverage, total_norm
+from lit_jit.lm.loss.reference import without_reference
 from lit_jit.lm.objectives import CrossEntropy, Objective
-from lit_jit.lm.packing_check import check_origin
 from lit_jit.lm.passes import Passes
-from lit_jit.lm.precision import WeightTypes, check_updates, seen_as_fp32
-from lit_jit.lm.quantize import check_has_adapters, is_quantized
-from lit_jit.lm.reference import without_reference
-from lit_jit.lm.scoring import Scorer, ScoringSettings
+from lit_jit.lm.scoring import Evaluation, Scorer, ScoringSettings
+from lit_jit.lm.weights import base_model, sharding
+from lit_jit.lm.weights.added_tokens import embedding_rows
+from lit_jit.lm.weights.load import ModelOrName, is_name, load_model, tokenizer_for
+from lit_jit.lm.weights.precision import WeightTypes, check_has_adapters, check_updates, is_quantized, seen_as_fp32
 from lit_jit.optim import OptimSpec, configure, pytorch_adam_with_flat_lr, rounds_at_random
 
 
@@ -256,20 +253,20 @@ class CausalLM(LightningModule):
             checkpoint |= self.pair_reference.state()
             checkpoint["state_dict"] = without_reference(checkpoint["state_dict"])
         if has_adapters(self.model):
-            checkpoint["state_dict"] = adapter_state.without_frozen(checkpoint["state_dict"], self)
+            checkpoint["state_dict"] = base_model.without_frozen(checkpoint["state_dict"], self)
 
     @override
     def on_load_checkpoint(self, checkpoint: dict) -> None:
         formats.CHECKPOINT.upgrade(checkpoint, "This checkpoint", ModelError)
         self.pair_reference.clear()
         if has_adapters(self.model) and "state_dict" in checkpoint:
-            adapter_state.freeze_unsaved_tokens(checkpoint["state_dict"], self)
-            adapter_state.check_fits(checkpoint["state_dict"], self)
+            base_model.freeze_unsaved_tokens(checkpoint["state_dict"], self)
+            base_model.check_fits(checkpoint["state_dict"], self)
         self.pair_reference.load(checkpoint)
 
     def other_kernels(self, batch: Batch) -> tuple[str, ...]:
         """See `lit_jit.protocols.HasKernels`."""
-        if "ends" not in batch:
+        if not is_packed(batch):
             return ()
         kernels = self._passes.kernels
         others = alternatives_to(kernels.setting, self.device, batch["ends"].shape[1])

@@ -1,4 +1,8 @@
-"""The private names of transformers and torch that the model layer needs. `tests/lm/` fails when one moves."""
+"""What the model layer needs of transformers and torch beyond their public interface: private names, and a config's
+lengths.
+
+`tests/lm/` fails when one of the names moves.
+"""
 
 # ruff: noqa: SLF001
 
@@ -70,3 +74,19 @@ def was_loaded(model: PreTrainedModel) -> bool:
 def has_built_in_adapter(model: PreTrainedModel) -> bool:
     """From transformers' own `add_adapter`, or from `from_pretrained` on an adapter's folder."""
     return model._hf_peft_config_loaded
+
+
+def max_length(config: PretrainedConfig) -> int | None:
+    for name in ("max_position_embeddings", "max_seq_len"):
+        limit = getattr(config.get_text_config(), name, None)
+        if isinstance(limit, int) and limit > 0:
+            return limit
+    return None
+
+
+def rotary_thresholds(config: PretrainedConfig) -> tuple[int, ...]:
+    """Longrope switches every position's frequencies once the longest in the batch passes these."""
+    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    tables = [table for table in (parameters, *parameters.values()) if isinstance(table, dict)]
+    longrope = [table for table in tables if table.get("rope_type") == "longrope"]
+    return tuple({table["original_max_position_embeddings"] for table in longrope})

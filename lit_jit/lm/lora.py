@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from transformers import PreTrainedModel
 
-from lit_jit.data.vocabulary import Tokenizer
-from lit_jit.lm.added_tokens import added_tokens, embedding_rows, name_of
+from lit_jit.data.encoding.vocabulary import Tokenizer
 from lit_jit.lm.errors import ModelError
 from lit_jit.lm.internals import has_built_in_adapter
+from lit_jit.lm.weights.added_tokens import added_tokens, embedding_rows, name_of
 
 if TYPE_CHECKING:
     from peft import LoraConfig

@@ -6,28 +6,29 @@ from functools import partial
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from lit_jit.data.batch import Batch
-from lit_jit.data.prepared import prepared_data_of
+from lit_jit.data.batch import Batch, is_packed
+from lit_jit.data.prepare.prepared import prepared_data_of
 from lit_jit.lightning_internals import datamodule_of
-from lit_jit.lm import sharding
-from lit_jit.lm.answering import generating
-from lit_jit.lm.attention.choice import PLAIN, default_kernel
 from lit_jit.lm.attention.function import rehearse, tree_attention_on
-from lit_jit.lm.attention.kernels import Kernels, backends_for, tree_for
+from lit_jit.lm.attention.kernels import PLAIN, Kernels, backends_for, default_kernel, tree_for
+from lit_jit.lm.attention.probe import PackingCheck
 from lit_jit.lm.attention.tree import Tree
-from lit_jit.lm.dropout import Rate, at_zero, dropout_rates
 from lit_jit.lm.errors import ModelError
-from lit_jit.lm.forward import batch_loss
-from lit_jit.lm.head import Head
-from lit_jit.lm.loss import Loss
+from lit_jit.lm.generation.answering import generating
+from lit_jit.lm.loss.forward import Loss, batch_loss
+from lit_jit.lm.loss.head import Head
+from lit_jit.lm.loss.reference import Reference
 from lit_jit.lm.objectives import Objective
-from lit_jit.lm.packing_check import PackingCheck
-from lit_jit.lm.quantize import traceable_dora
-from lit_jit.lm.reference import Reference
+from lit_jit.lm.weights import sharding
+from lit_jit.lm.weights.precision import traceable_dora
+from lit_jit.swap import replaced
+
+Rate = tuple[object, str]  # its owner and its name
+_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
 class Passes:
@@ -42,7 +43,7 @@ class Passes:
         self._dropout_off: list[Rate] = []
 
     def begin_training(self, model: PreTrainedModel, objective: Objective, trainer: Trainer) -> None:
-        self._dropout_off = dropout_rates(model) if objective.takes_pairs else []
+        self._dropout_off = _dropout_rates(model) if objective.takes_pairs else []
         if objective.takes_pairs and self.reference.is_wanted and not self.reference:
             self._compute_reference(model, trainer)
 
@@ -52,7 +53,7 @@ class Passes:
             self.kernels.check(model, batch, self.packing_check.support.windows, trainer)
 
     def tree(self, model: PreTrainedModel, batch: Batch, kernel: str) -> Tree | None:
-        return tree_for(model, batch, kernel, self.packing_check.support.windows) if "ends" in batch else None
+        return tree_for(model, batch, kernel, self.packing_check.support.windows) if is_packed(batch) else None
 
     def loss(
         self, model: PreTrainedModel, objective: Objective, batch: Batch, tree: Tree | None, kernel: str, training: bool
@@ -63,7 +64,7 @@ class Passes:
                 f"{type(objective).__name__} {has} preference pairs. Pass the datamodule itself, not its loader, and "
                 "use objective=lit_jit.DPO() for data with prompt, chosen and rejected."
             )
-        with backends_for(batch, kernel), traceable_dora(model), at_zero(self._dropout_off):
+        with backends_for(batch, kernel), traceable_dora(model), _at_zero(self._dropout_off):
             return batch_loss(model, objective, batch, tree, self._head, training, self.reference)
 
     @contextmanager
@@ -74,13 +75,14 @@ class Passes:
                 batch, kernel = self.latest
                 stack.enter_context(backends_for(batch, kernel))
                 stack.enter_context(traceable_dora(model))
-                stack.enter_context(at_zero(self._dropout_off))
-                if "ends" in batch:
+                stack.enter_context(_at_zero(self._dropout_off))
+                if is_packed(batch):
                     stack.enter_context(tree_attention_on(model))
             yield
 
     def rehearse(self, model: PreTrainedModel, batch: Batch, kernel: str) -> list[Tensor]:
         windows = self.packing_check.support.windows
+        assert is_packed(batch)
         tree = tree_for(model, batch, kernel, windows)
         with backends_for(batch, kernel):
             return [result for window in sorted(windows) for result in rehearse(tree, window)]
@@ -109,3 +111,22 @@ class Passes:
         kernel = PLAIN if "sdpa" in self.kernels.failed else default_kernel(model.device)
         with generating(kernel), trainer.precision_plugin.val_step_context():
             return self.loss(model, objective, batch, self.tree(model, batch, kernel), kernel, training=False)
+
+
+def _dropout_rates(model: nn.Module) -> list[Rate]:
+    """Those above 0. transformers keeps them in layers, in its modules' attributes and in configs."""
+    rates: list[Rate] = [(layer, "p") for layer in model.modules() if isinstance(layer, _LAYERS) and layer.p]
+    configs = {id(module.config): module.config for module in model.modules() if "config" in vars(module)}
+    for owner in (*model.modules(), *configs.values()):
+        names = [name for name, value in vars(owner).items() if type(value) is float and value > 0]
+        rates += [(owner, name) for name in names if "drop" in name or "jitter_noise" in name]
+    return rates
+
+
+@contextmanager
+def _at_zero(rates: list[Rate]) -> Iterator[None]:
+    """Switches dropout off. Evaluation mode would also switch off activation checkpointing."""
+    with ExitStack() as stack:
+        for owner, name in rates:
+            stack.enter_context(replaced(owner, name, 0.0))
+        yield

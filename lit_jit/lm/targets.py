@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from lit_jit.data.batch import Batch
-from lit_jit.lm.head import OfLogits, Predictions
+from lit_jit.lm.loss.head import OfLogits, Predictions
 
 
 class Targets:

@@ -19,12 +19,11 @@ from typing_extensions import override
 from lit_jit.data.order import OrderedDataModule
 from lit_jit.jit.callback import JitTransform
 from lit_jit.lightning_internals import callbacks_of
-from lit_jit.lm.adapter_state import without_frozen
-from lit_jit.lm.causal_lm import CausalLM
-from lit_jit.swap import replaced
+from lit_jit.lm.weights.base_model import without_frozen
 from lit_jit.train.errors import RunError
 from lit_jit.train.hardware import bare_trainer, quietly
 from lit_jit.train.memory import is_out_of_memory
+from lit_jit.train.trainee import trainee_of
 
 _LARGEST_BATCH = 8192  # where the number of rows is unknown
 _MARGIN = 0.05  # for batches that are a little larger than those of a trial
@@ -58,8 +57,12 @@ def find_batch_size(model: LightningModule, data: LightningDataModule, trainer: 
     dataset = data.train_dataloader().dataset if isinstance(data, OrderedDataModule) else None
     rows = len(dataset) if isinstance(dataset, Sized) else _LARGEST_BATCH
     capped = _memory_capped() if trainer.strategy.root_device.type == "cpu" else nullcontext()
-    unreferenced = replaced(model.pair_reference, "is_wanted", False) if isinstance(model, CausalLM) else nullcontext()
-    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]), capped, unreferenced:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        torch.random.fork_rng([]),
+        capped,
+        trainee_of(model).trying_batch_sizes(),
+    ):
         start = _Start(Path(scratch, "start.pt"))
         try:
             data.micro_batch_size = _largest(lambda size: _fits(size, model, data, trainer, start), rows)

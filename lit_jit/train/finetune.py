@@ -10,13 +10,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.rank_zero import rank_zero_info
 
 from lit_jit import lightning_internals
+from lit_jit.data.encoding.vocabulary import TokenizerOrName
 from lit_jit.data.hf_datamodule import HFDatasetDataModule
+from lit_jit.data.needs import HasNeeds
 from lit_jit.data.sft_datamodule import SFTDataModule
-from lit_jit.data.vocabulary import TokenizerOrName
-from lit_jit.lm.causal_lm import CausalLM
-from lit_jit.lm.export import DTYPES
-from lit_jit.lm.lora import LoRA, check_exportable, has_adapters
-from lit_jit.lm.quantize import check_has_adapters
+from lit_jit.lm.export.folders import DTYPES
+from lit_jit.lm.lora import LoRA
 from lit_jit.optim import OptimSpec, configure
 from lit_jit.stopping import exit_statuses
 from lit_jit.swap import replaced
@@ -24,9 +23,10 @@ from lit_jit.train import batch_size, memory
 from lit_jit.train.checkpointing.resume import find_resume_point, fixed_settings
 from lit_jit.train.checkpointing.signals import ending_with_spawned_ranks, stop_other_ranks
 from lit_jit.train.errors import RunError
-from lit_jit.train.folder import Resume, check_exports, claimed_folder
+from lit_jit.train.folder import Resume, claimed_folder
+from lit_jit.train.recorder import users_checkpoints, wired
 from lit_jit.train.run import Run, Stage, recipe_config
-from lit_jit.train.wiring import users_checkpoints, wired
+from lit_jit.train.trainee import trainee_of
 
 
 def finetune(
@@ -57,13 +57,14 @@ def finetune(
     _check_arguments(model, data, trainer, log, optim, peft)
     if export_dtype not in (None, *DTYPES):
         raise RunError(f"export_dtype is {export_dtype!r}. Use one of {', '.join(DTYPES)}.")
-    with memory.explained(model, data), exit_statuses(partial(stop_other_ranks, trainer)), ExitStack() as stack:
+    trainee = trainee_of(model)
+    explained = memory.explained(data, trainee.ways_to_save_memory)
+    with explained, exit_statuses(partial(stop_other_ranks, trainer)), ExitStack() as stack:
         folder = stack.enter_context(claimed_folder(log, resume, trainer.is_global_zero))
         stack.enter_context(ending_with_spawned_ranks(trainer))
         trains = trainer.max_epochs != 0 and trainer.max_steps != 0
         _share_tokenizer(model, data, tokenizer)
-        if isinstance(model, CausalLM):
-            _prepare_model(model, peft, folder, trains)
+        stack.enter_context(trainee.prepare(trainer, peft, folder, trains))
         settings = fixed_settings(model, trainer, optim, starts_anew=trains and not resume)
         resume_point = find_resume_point(folder, resume, settings)
         if optim is not None:
@@ -78,8 +79,6 @@ def finetune(
         stack.enter_context(lightning_internals.as_one_fit(model))
         stack.enter_context(lightning_internals.loading_stateless_optimizers(trainer))
         stack.enter_context(lightning_internals.without_sigterm_polling(trainer))
-        if isinstance(model, CausalLM) and has_adapters(model.model):
-            stack.enter_context(lightning_internals.gathering_trained_weights_only(trainer))
         if find_batch_size and not resume_point:
             batch_size.find_batch_size(model, data, trainer)
         stages = _plan_stages(trains, _has_validation(model, data, trainer), is_resumed=bool(resume_point))
@@ -94,16 +93,6 @@ def finetune(
         stack.enter_context(wired(trainer, run, settings))
         _run_stages(model, data, trainer, run, resume_point.path if resume_point else None)
     return run.folder
-
-
-def _prepare_model(model: CausalLM, peft: LoRA | None, folder: Path, trains: bool) -> None:
-    if peft is not None:
-        model.prepare_weights(peft)
-    if trains:
-        model.pair_reference.clear()  # an earlier run's
-        check_has_adapters(model.model)
-        check_exportable(model.model)
-        check_exports(folder, has_adapters(model.model))
 
 
 def _plan_stages(trains: bool, validates: bool, is_resumed: bool) -> list[Stage]:
@@ -162,7 +151,7 @@ def _check_arguments(
             raise RunError(f"{name} is a {type(value).__name__}. Give a lightning.pytorch.{kind.__name__}{hint}.")
     if not isinstance(log, str | os.PathLike | None):
         raise RunError(f"log is a {type(log).__name__}. Give the run folder's path; loggers go to the Trainer.")
-    if peft is not None and not isinstance(model, CausalLM):
+    if peft is not None and not trainee_of(model).takes_adapters:
         raise RunError("peft= needs a lit_jit.CausalLM. For another module, add the adapters in the module itself.")
     if optim is None and not is_overridden("configure_optimizers", model):
         raise RunError(f"{type(model).__name__} has no configure_optimizers. Give optim=, a config from lit_jit.optim.")
@@ -181,7 +170,7 @@ def _share_tokenizer(model: LightningModule, data: LightningDataModule, tokenize
             owner.tokenizer = tokenizer  # type: ignore[union-attr]
         return
     giver, taker = (model, data) if tokenizer == "model" else (data, model)
-    if isinstance(taker, SFTDataModule) and isinstance(giver, CausalLM):
+    if isinstance(taker, SFTDataModule) and isinstance(giver, HasNeeds):
         return  # it asks the model itself, and must not keep the answer for the next model
     given = getattr(giver, "tokenizer", None)
     if given is not None and getattr(taker, "tokenizer", None) is None:

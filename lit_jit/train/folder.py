@@ -9,22 +9,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lit_jit.train import ownership
+from lit_jit.train import run_files
 from lit_jit.train.checkpointing.files import saved_in
 from lit_jit.train.errors import RunError
 
 Resume = str | Path | bool | None
 
-_CONTENTS = (
-    "summary.json",
-    "config.json",
-    "metrics.csv",
-    "curves.png",
-    "checkpoints",
-    "model",
-    "adapter",
-    "predictions.jsonl",
-)
+_FILES = ("summary.json", "config.json", "metrics.csv", "curves.png")
+_CONTENTS = (*_FILES, "checkpoints", "model", "adapter", "predictions.jsonl")
 _LOCK = ".lit_jit.lock"
 
 
@@ -59,7 +51,7 @@ def claimed_folder(log: str | Path | None, resume: Resume, is_leader: bool) -> I
 
 def check_exports(folder: Path, has_adapters: bool) -> None:
     for name in ("model", "adapter") if has_adapters else ("model",):
-        if os.path.lexists(folder / name) and not ownership.is_export(folder / name):
+        if os.path.lexists(folder / name) and not run_files.is_export(folder / name):
             raise _foreign(folder, name)
 
 
@@ -76,7 +68,7 @@ def _path(log: str | Path | None, resume: Resume) -> Path:
 
 def _check(folder: Path, resume: Resume) -> None:
     held = [name for name in _CONTENTS if os.path.lexists(folder / name)]
-    is_run = ownership.is_run(folder)
+    is_run = run_files.is_run(folder)
     for name in held:
         if not _is_ours(folder / name, is_run):
             raise _foreign(folder, name)
@@ -90,13 +82,13 @@ def _check(folder: Path, resume: Resume) -> None:
 
 def _is_ours(path: Path, is_run: bool) -> bool:
     if path.name == "config.json":
-        return ownership.is_run_config(path)
+        return run_files.is_run_config(path)
     if path.name == "summary.json":
-        return ownership.is_summary(path)
+        return run_files.is_summary(path)
     if path.name == "predictions.jsonl":
-        return is_run and ownership.is_predictions(path)
+        return is_run and run_files.is_predictions(path)
     if path.name == "checkpoints" and not is_run:  # they are all that a resume needs
-        return bool(saved_in(path)) and all(map(ownership.is_checkpoint, saved_in(path)))
+        return bool(saved_in(path)) and all(map(run_files.is_checkpoint, saved_in(path)))
     return is_run
 
 

@@ -1,22 +1,21 @@
 """Memory: what a run should need, its peak, and what to try when it runs out."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities.memory import is_oom_error
 from transformers import PretrainedConfig
 
 from lit_jit.data.sft_datamodule import SFTDataModule
-from lit_jit.lm import quantize, sharding
 from lit_jit.lm.causal_lm import CausalLM
-from lit_jit.lm.head import MOST_LOGITS
 from lit_jit.lm.internals import is_checkpointed
-from lit_jit.lm.lora import has_adapters
+from lit_jit.lm.loss.head import MOST_LOGITS
+from lit_jit.lm.weights import precision, sharding
 from lit_jit.train.errors import OutOfMemory
 
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -61,8 +60,8 @@ def activation_bytes(config: PretrainedConfig, tokens: int, itemsize: int, check
 def estimate(module: CausalLM, trainer: Trainer, tokens: int) -> Estimate:
     model = module.model
     shards = trainer.world_size if sharding.is_sharded(model) else 1
-    weights = [weight for weight in model.parameters() if not quantize.is_packed(weight)]
-    packed = sum(weight.nbytes for weight in model.parameters() if quantize.is_packed(weight))
+    weights = [weight for weight in model.parameters() if not precision.is_packed(weight)]
+    packed = sum(weight.nbytes for weight in model.parameters() if precision.is_packed(weight))
     sizes = {weight: weight.numel() * weight.dtype.itemsize / shards for weight in weights}
     trained = [weight for weight in weights if weight.requires_grad]
     optimizer = type(trainer.optimizers[0]).__name__ if trainer.optimizers else ""
@@ -106,31 +105,26 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explained(model: LightningModule, data: LightningDataModule) -> Iterator[None]:
+def explained(data: LightningDataModule, of_model: Callable[[], Iterator[str]]) -> Iterator[None]:
+    """`of_model` gives the ways to save memory that the model has left."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        first, *later = _remedies(model, data)
+        first, *later = _remedies(data, of_model())
         raise OutOfMemory(
             f"Out of memory ({str(error).partition('. ')[0][:200]}). Try {first} next. After that: {'; '.join(later)}."
         ) from error
 
 
-def _remedies(model: LightningModule, data: LightningDataModule) -> Iterator[str]:
+def _remedies(data: LightningDataModule, of_model: Iterator[str]) -> Iterator[str]:
     """Those that are left, from the one that changes the result least."""
     resolved = data.resolved_settings() if isinstance(data, SFTDataModule) else {}
     size = resolved.get("micro_batch_size", getattr(data, "micro_batch_size", None))
     if size != 1:
         smaller = f"micro_batch_size={size // 2}" if isinstance(size, int) else "a lower micro_batch_size"
         yield f"{smaller} (global_batch_size keeps the step's size)"
-    if isinstance(model, CausalLM):
-        if not is_checkpointed(model.model):
-            yield "activation_checkpointing=true"
-        if not has_adapters(model.model):
-            yield "--lora" if model.weight_types.trains_bf16 else "--lora, or dtype=bf16 with optimizer=adam8bit"
-        if not quantize.is_quantized(model.model):
-            yield "quantize=nf4"
+    yield from of_model
     yield "a lower seq_length"
     yield "more devices, with strategy=fsdp"

@@ -1,34 +1,40 @@
-"""Fills the run folder. This is a callback, so that it runs inside the ranks under every launcher."""
+"""Points a Trainer at the run folder, and fills that folder.
+
+A callback does the filling, so that it runs inside the ranks under every launcher.
+"""
 
 import math
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
+from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from typing_extensions import override
 
-from lit_jit.data.prepared import prepared_data_of
+from lit_jit.data.prepare.prepared import prepared_data_of
 from lit_jit.data.sft_datamodule import SFTDataModule
+from lit_jit.formats import Settings
 from lit_jit.jit.callback import JitTransform
 from lit_jit.jit.report import JitReport
-from lit_jit.lightning_internals import callbacks_of, datamodule_of, set_logger_step
-from lit_jit.lm.causal_lm import CausalLM
-from lit_jit.lm.export import DTYPES, ExportSettings, Extras, export
-from lit_jit.lm.quantize import is_quantized
-from lit_jit.lm.sharding import is_sharded
-from lit_jit.train import memory
+from lit_jit.lightning_internals import callbacks_of, datamodule_of, is_default_logger, set_logger_step, trainer_using
 from lit_jit.train.checkpointing.callback import Checkpoints
-from lit_jit.train.logging.curves import plot_curves
-from lit_jit.train.logging.metrics_file import MetricsFile
+from lit_jit.train.checkpointing.files import AtomicCheckpointIO
+from lit_jit.train.checkpointing.resume import Resumable
+from lit_jit.train.checkpointing.signals import PromptExit
+from lit_jit.train.logging.metrics_file import MetricsFile, plot_curves
 from lit_jit.train.logging.monitor import Monitor
 from lit_jit.train.run import Run, Stage
+from lit_jit.train.trainee import trainee_of
 
 Kind = TypeVar("Kind")
 _SAMPLE_ANSWERS = 8  # in a recipe's predictions.jsonl, where no metric asks for all
 
 
 class Recorder(Callback):
+    """Writes the summary, the predictions, the curves and the export, each in the stage of the run that has it."""
+
     def __init__(self, run: Run, monitor: Monitor, metrics_file: MetricsFile | None) -> None:
         self._run = run
         self._monitor = monitor
@@ -46,9 +52,9 @@ class Recorder(Callback):
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, CausalLM) and self._run.stage is not Stage.FIT:
+        if self._run.stage is not Stage.FIT:
             shows_samples = self._run.is_in_last_stage and self._run.config["recipe"]
-            pl_module.sample_answers = math.ceil(_SAMPLE_ANSWERS / trainer.world_size) if shows_samples else 0
+            trainee_of(pl_module).show_answers(math.ceil(_SAMPLE_ANSWERS / trainer.world_size) if shows_samples else 0)
         if self._run.stage is Stage.BEFORE:
             self._begin(trainer)
         elif self._run.stage is Stage.AFTER and trainer.is_global_zero and (summary := self._run.summary()):
@@ -60,10 +66,7 @@ class Recorder(Callback):
         """By now everything that could refuse the resume has run, so the folder may be changed."""
         if self._run.is_in_first_stage:
             self._begin(trainer)
-        data = datamodule_of(trainer)
-        if isinstance(pl_module, CausalLM) and isinstance(data, SFTDataModule):
-            resolved = data.resolved_settings()
-            rank_zero_info(memory.describe(pl_module, trainer, resolved["seq_length"] * resolved["micro_batch_size"]))  # type: ignore[operator]
+        trainee_of(pl_module).introduce(trainer)
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -83,41 +86,22 @@ class Recorder(Callback):
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self._run
-        if isinstance(pl_module, CausalLM):
-            pl_module.sample_answers = 0
+        trainee_of(pl_module).show_answers(0)
         if run.stage is Stage.FIT or not trainer.is_global_zero:
             return
-        if isinstance(pl_module, CausalLM) and pl_module.last_evaluation.predictions and run.is_in_last_stage:
-            run.write_predictions(pl_module.last_evaluation.predictions)
-        run.update_summary({str(run.stage): _scores(trainer, pl_module)}, _report(trainer))
+        evaluation = trainee_of(pl_module).evaluation(trainer)
+        if evaluation.predictions and run.is_in_last_stage:
+            run.write_predictions(evaluation.predictions)
+        run.update_summary({str(run.stage): evaluation.scores}, _report(trainer))
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run = self._run
-        if run.stage is run.exports_after and isinstance(pl_module, CausalLM):
-            self._export(trainer, pl_module)
+        if run.stage is run.exports_after:
+            trainee_of(pl_module).export(trainer, run.folder, run.export_dtype)
         if run.stage is not Stage.BEFORE and trainer.is_global_zero:  # again after scoring, which adds its points
             plot_curves(run.folder)
         trainer.strategy.barrier()  # so that the folder is complete on whichever rank reads it next
-
-    def _export(self, trainer: Trainer, module: CausalLM) -> None:
-        model = module.model
-        is_narrow = module.weight_types.trains_bf16 or is_quantized(model)
-        name = self._run.export_dtype or ("bf16" if is_narrow else None)
-        computes_narrow = is_sharded(model) and trainer.precision == "bf16-mixed"
-        settings = ExportSettings(DTYPES[name] if name else None, computes_narrow)
-        device = module.device
-        module.to(trainer.strategy.root_device)  # Lightning has moved it to the host, where a forward pass is slow
-        try:
-            export(
-                model,
-                Extras(module.tokenizer, prepared_data_of(trainer)),
-                self._run.folder,
-                trainer.is_global_zero,
-                settings,
-            )
-        finally:
-            module.to(device)
 
     def _begin(self, trainer: Trainer) -> None:
         if not trainer.is_global_zero:
@@ -130,15 +114,6 @@ class Recorder(Callback):
         self._run.begin(resolved, prepared.prompt_format if prepared else None, _report(trainer))
 
 
-def _scores(trainer: Trainer, pl_module: LightningModule) -> dict[str, float | None]:
-    if not isinstance(pl_module, CausalLM):
-        return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
-    scores: dict[str, float | None] = dict(pl_module.last_evaluation.scores)
-    for name in ["loss", *(name for name in scores if name.startswith("loss/"))]:
-        scores[f"val_{name}"] = scores.pop(name, None)
-    return scores
-
-
 def _report(trainer: Trainer) -> JitReport:
     transform = _last_callback(trainer, JitTransform)
     return transform.report if transform else JitReport()
@@ -147,3 +122,39 @@ def _report(trainer: Trainer) -> JitReport:
 def _last_callback(trainer: Trainer, kind: type[Kind]) -> Kind | None:
     """Looked up when it is needed, since the module's `configure_callbacks` may supply it."""
     return next((callback for callback in reversed(callbacks_of(trainer)) if isinstance(callback, kind)), None)
+
+
+def users_checkpoints(trainer: Trainer) -> Checkpoints | None:
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, Checkpoints)), None)
+
+
+def wired(trainer: Trainer, run: Run, settings: Settings) -> AbstractContextManager[None]:
+    """Lightning's default logger and checkpoint give way to the run's. The user's own stay."""
+    callbacks = [callback for callback in callbacks_of(trainer) if not _is_default_checkpoint(callback)]
+    checkpoints = users_checkpoints(trainer)
+    if checkpoints:
+        checkpoints.forget_run()
+    elif trainer.checkpoint_callbacks:
+        callbacks.append(Checkpoints())
+
+    loggers = [logger for logger in trainer.loggers if not is_default_logger(logger, trainer)]
+    metrics_file = MetricsFile(run.folder) if trainer.loggers else None
+    if metrics_file:
+        loggers.append(metrics_file)
+
+    monitor = Monitor()
+    callbacks += [PromptExit(), monitor, Resumable(settings), Recorder(run, monitor, metrics_file)]
+    callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))  # those go last, as in any Trainer
+
+    checkpoint_io = trainer.strategy.checkpoint_io
+    if type(checkpoint_io) is TorchCheckpointIO:
+        checkpoint_io = AtomicCheckpointIO()
+    return trainer_using(trainer, callbacks, loggers, checkpoint_io)
+
+
+def _is_default_checkpoint(callback: Callback) -> bool:
+    if type(callback) is not ModelCheckpoint:
+        return False
+    default = ModelCheckpoint()
+    names = ("dirpath", "filename", "state_key", "save_top_k", "save_last", "save_weights_only")
+    return all(getattr(callback, name) == getattr(default, name) for name in names)

@@ -11,21 +11,15 @@ from lit_jit import formats
 from lit_jit.atomic import write_text
 from lit_jit.data.prompt_format import PromptFormat
 from lit_jit.jit.report import JitReport
-from lit_jit.lm.evaluation import Prediction
-from lit_jit.train import ownership
-from lit_jit.train.json_files import read_json, write_json
+from lit_jit.lm.scoring import Prediction
+from lit_jit.train import run_files
+from lit_jit.train.run_files import read_json, write_json
 
 # The recipe's name and flat settings, while the command line runs one.
 recipe_config: ContextVar[dict | None] = ContextVar("recipe_config", default=None)
 
-_EMPTY_SUMMARY: dict = {
-    "steps": 0,
-    "examples": 0,
-    "train_seconds": 0.0,
-    "examples_per_second": None,
-    "before": None,
-    "after": None,
-}
+_NOTHING_TRAINED = {"steps": 0, "examples": 0, "train_seconds": 0.0, "examples_per_second": None}
+_EMPTY_SUMMARY: dict = _NOTHING_TRAINED | {"before": None, "after": None}
 
 
 class Stage(StrEnum):
@@ -70,11 +64,9 @@ class Run:
         return self.checkpoint_folder / name if name else None
 
     def begin(self, resolved: formats.Settings, prompt_format: PromptFormat | None, report: JitReport) -> None:
-        found: dict = {
-            "resolved": resolved,
-            "prompt_format": dataclasses.asdict(prompt_format) if prompt_format else None,
-        }
-        if ownership.has_unmarked_export(self.folder):
+        trained_as = dataclasses.asdict(prompt_format) if prompt_format else None
+        found: dict = {"resolved": resolved, "prompt_format": trained_as}
+        if run_files.has_unmarked_export(self.folder):
             found[formats.UNMARKED_EXPORT_KEY] = True
         write_json(self.folder / "config.json", self.config | found, formats.CONFIG)
         self.update_summary(_EMPTY_SUMMARY if self.resumed_steps is None else {"after": None}, report)

@@ -10,7 +10,7 @@ import pytest
 from transformers.utils import chat_template_utils
 
 from lit_jit import DataError, SFTDataModule, SquadDataModule
-from lit_jit.data.vocabulary import Vocabulary
+from lit_jit.data.encoding.vocabulary import Vocabulary
 from tests.data.templates import FAMILIES, SPECIALS, chat_tokenizer
 from tests.data.test_layouts import LONG, stored, texts
 from tests.helpers import CHAT_TEMPLATE, full, questions, tiny_tokenizer

@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from lit_jit import SFTDataModule, SquadDataModule
-from lit_jit.data.cache import code_digest
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, DataError
+from lit_jit.data.prepare.tokenizing import code_digest
 from tests.seeded import given, st
 
 ROWS = [

@@ -281,8 +281,8 @@ def test_graph_whose_every_call_runs_again_takes_a_rest(monkeypatch):
         def training_step(self, x, batch_idx):
             return super().training_step(x, 0 if batch_idx < 6 else 1)
 
-    monkeypatch.setattr("lit_jit.jit.graph._WASTED_STEPS", 2)
-    monkeypatch.setattr("lit_jit.jit.graph._RESTING_STEPS", 6)
+    monkeypatch.setattr("lit_jit.jit.runtime.graph._WASTED_STEPS", 2)
+    monkeypatch.setattr("lit_jit.jit.runtime.graph._RESTING_STEPS", 6)
     run = {"shapes": [VECTORS] * 10}
     with own_warnings():
         assert_same_state(

@@ -78,7 +78,7 @@ def test_storm_of_recompiles_warns_once(options):
 
 
 def test_recompile_limit_is_a_fallback(monkeypatch):
-    monkeypatch.setattr("lit_jit.jit.group._LIMIT", 2)
+    monkeypatch.setattr("lit_jit.jit.runtime.group._LIMIT", 2)
     transform = cheap(torch_kwargs={"backend": "eager", "dynamic": False})
     with pytest.warns(UserWarning, match="too many recompiles"):
         fit(stack, transform, shapes=[(n, 8) for n in range(2, 7)])

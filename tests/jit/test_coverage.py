@@ -153,7 +153,7 @@ def test_measuring_changes_nothing(name, monkeypatch):
         return module, torch.get_rng_state(), counts.calls, transform.report
 
     module, state, calls, report = run()
-    monkeypatch.setattr("lit_jit.jit.survey.Survey.start_step", lambda *_: None)
+    monkeypatch.setattr("lit_jit.jit.engine.coverage.CoverageMonitor.start_step", lambda *_: None)
     expected, expected_state, expected_calls, unmeasured = run()
     assert_same_state(module, expected, 0)
     assert torch.equal(state, expected_state) and calls == expected_calls

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from lit_jit import JitConfig, JitTransform
-from lit_jit.jit.backends.scatter import is_faster_on_one_thread
-from lit_jit.jit.sizes import batches_left
+from lit_jit.jit.backends.cpu import is_faster_on_one_thread
+from lit_jit.jit.measure.sizes import batches_left
 from tests.helpers import assert_same_state, trainer
 from tests.jit.zoo import CHEAP, VECTORS, Block, Task, fit, loader
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lit_jit.jit.lengths import varying_length
+from lit_jit.jit.measure.sizes import varying_length
 from tests.helpers import assert_same_state, trainer
 from tests.jit.zoo import CHEAP, ZOO, Task, cheap
 

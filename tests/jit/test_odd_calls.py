@@ -9,7 +9,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from lit_jit import JitConfig, JitTransform
-from lit_jit.jit.advice import about_recompile
+from lit_jit.jit.compat.history import about_recompile
 from tests.helpers import assert_same_state, full, succeeds, trainer
 from tests.jit.zoo import VECTORS, Block, Task, cheap, fit, fit_zoo, loader, own_warnings, stack
 

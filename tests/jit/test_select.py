@@ -2,7 +2,7 @@ import pytest
 from torch import nn
 
 from lit_jit import JitConfig, JitTransform
-from lit_jit.jit.select import select
+from lit_jit.jit.selection.selectors import select
 from tests.jit.zoo import GAN, ZOO, Block, Task, ViT, cheap, fit, stack
 
 

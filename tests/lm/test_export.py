@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lit_jit import CausalLM, LoRA, ModelError, SFTDataModule, finetune, optim
-from lit_jit.lm import export_check
+from lit_jit.lm.export import check
 from lit_jit.train.checkpointing.files import saved_in
 from tests.helpers import full, own_loss, tiny_model, tiny_tokenizer, trainer
 
@@ -79,11 +79,11 @@ def test_run_that_trained_no_added_tokens_resumes_without_them(tmp_path):
 
 @pytest.mark.parametrize("from_disk", [False, True])
 def test_a_difference_is_an_error_that_loses_nothing(from_disk, tmp_path, tokenizer, monkeypatch):
-    load = export_check._load
+    load = check._load
     loaded = []
-    monkeypatch.setattr(export_check, "_load", lambda *arguments: loaded.append(load(*arguments)) or loaded[-1])
+    monkeypatch.setattr(check, "_load", lambda *arguments: loaded.append(load(*arguments)) or loaded[-1])
     if from_disk:
-        monkeypatch.setattr(export_check, "_HELD_BYTES", 20_000)
+        monkeypatch.setattr(check, "_HELD_BYTES", 20_000)
     tune(CausalLM(tiny_model(num_hidden_layers=4), tokenizer), "sound", steps=1)
     held = sum(weight.nbytes for weight in loaded[0][0].parameters() if not weight.is_meta)
     assert (held <= 20_000) == from_disk
@@ -158,7 +158,7 @@ def test_a_lost_adapter_shows_on_a_bf16_base(tokenizer, monkeypatch):
     def unmerged(layer, values, adapter):
         return {"weight": values["base_layer.weight"]}
 
-    monkeypatch.setattr("lit_jit.lm.merge._merged", unmerged)
+    monkeypatch.setattr("lit_jit.lm.export.merge._merged", unmerged)
     module = CausalLM(tiny_model(), tokenizer, peft=LoRA(4, frozen_bf16=True))
     with pytest.raises(ModelError, match="logits differ"):
         finetune(module, SFTDataModule(ROWS), trainer(max_epochs=5), optim=optim.pytorch_adam_with_flat_lr(3e-4))

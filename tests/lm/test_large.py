@@ -12,8 +12,10 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM
 
 from lit_jit import CausalLM, LoRA, ModelError, SquadDataModule, finetune, optim, run_recipe
-from lit_jit.lm import head, probe, shards
-from lit_jit.lm.quantize import dequantized, is_quantized_layer
+from lit_jit.lm.attention import probe
+from lit_jit.lm.export import merge
+from lit_jit.lm.loss import head
+from lit_jit.lm.weights.precision import dequantized, is_quantized_layer
 from lit_jit.train.checkpointing.files import read_checkpoint, saved_in
 from recipes.squad import squad
 from tests.helpers import assert_same_state, full, own_loss, pairs, questions, tiny_model, trainer
@@ -272,8 +274,8 @@ def test_the_start_up_check_of_a_large_model_with_a_long_window():
 
 def test_export_goes_shard_by_shard_under_the_checkpoints_own_names(tmp_path, tokenizer, monkeypatch):
     tiny_model("mixtral", num_local_experts=3).save_pretrained("base")
-    monkeypatch.setattr(shards, "_ONE_FILE_BYTES", 0)
-    monkeypatch.setattr(shards, "_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(merge, "_ONE_FILE_BYTES", 0)
+    monkeypatch.setattr(merge, "_SHARD_BYTES", 20_000)
     module = CausalLM("base", tokenizer, peft=LoRA(2))
     run = finetune(module, data_for(tokenizer), trainer(max_steps=1), "run", export_dtype="fp16")
     index = json.loads((run / "model/model.safetensors.index.json").read_text())["weight_map"]

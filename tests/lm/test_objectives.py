@@ -71,7 +71,7 @@ def test_the_manuals_objective_trains_alike_however_a_step_is_split(tmp_path):
 
 @pytest.mark.parametrize("most_logits", [1 << 25, 260 * 7])
 def test_label_smoothing(tokenizer, monkeypatch, most_logits):
-    monkeypatch.setattr("lit_jit.lm.head.MOST_LOGITS", most_logits)
+    monkeypatch.setattr("lit_jit.lm.loss.head.MOST_LOGITS", most_logits)
     reference = tiny_model()
     logits, labels = map(torch.cat, zip(*logits_and_labels(reference, tokenizer), strict=True))
     F.cross_entropy(logits, labels, label_smoothing=0.2).backward()

@@ -184,6 +184,27 @@ def _freeze_objects(home, target):
     shutil.copytree(home / "tokens", target / "tokens", ignore=shutil.ignore_patterns("*.lock"))
 
 
+def pickled_names(home):
+    """The classes and functions of ours that the pickles of prepared datamodules and their loaders name."""
+    import lit_jit
+    from lit_jit.data.sources import Streamed
+
+    found = set()
+
+    class Recorder(pickle.Pickler):
+        def reducer_override(self, value):
+            if (inspect.isclass(value) or inspect.isfunction(value)) and value.__module__.startswith("lit_jit."):
+                found.add(f"{value.__module__}:{value.__qualname__}")
+            return NotImplemented
+
+    chats, pairs = str(home / "chats.jsonl"), str(home / "pairs.jsonl")
+    sources = (chats, pairs, Streamed(chats), lit_jit.Mix([(chats, 3), (home / "data.jsonl", 1)]))
+    modules = [lit_jit.SFTDataModule(source, home / "model", seq_length=256) for source in sources]
+    modules.append(lit_jit.HFDatasetDataModule.from_dict({"labels": [[1, 2], [3]]}))
+    Recorder(io.BytesIO()).dump([(data, data.train_dataloader()) for data in modules])
+    return sorted(found)
+
+
 def settings():
     """Each recipe's settings, with their defaults."""
     import lit_jit
@@ -198,11 +219,12 @@ def settings():
 
 def _plan_names():
     """Every option, and plans of several as `report.plan` spells them."""
-    from lit_jit.jit.tuning.plans import OPTIONS, Plan
+    from lit_jit.jit.tuning.options import all_options
+    from lit_jit.jit.tuning.plans import Plan
 
     blocks = Plan.named("blocks")
-    everything = Plan(frozenset(option for option in OPTIONS if not option.selector) | blocks.options)
-    return [(blocks if option.refines else Plan()).adding(option).name for option in OPTIONS] + [everything.name]
+    everything = Plan(frozenset(option for option in all_options() if not option.selector) | blocks.options)
+    return [(blocks if option.refines else Plan()).adding(option).name for option in all_options()] + [everything.name]
 
 
 def _freeze_manual(target):
@@ -235,6 +257,7 @@ def main():
         _freeze_manual(target)
         _freeze_objects(home, target)
         promises = {"rows": rows(home), "signatures": signatures(), "settings": settings(), "plans": _plan_names()}
+        promises["pickled"] = pickled_names(home)
         for name, content in promises.items():
             (target / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
     finally:

@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 
 from lit_jit import JitTransform, RunError, formats, run_recipe
 from lit_jit.train.checkpointing.files import read_checkpoint, saved_in
-from lit_jit.train.json_files import read_json
+from lit_jit.train.run_files import read_json
 from recipes.sft import sft
 from tests.helpers import assert_same_state, trainer
 from tests.jit.tuning.script import train, tuned
@@ -165,6 +166,12 @@ def test_pickled_callback_keeps_its_report_and_compiles_again(release):
     transform.config.cache_dir = None
     assert_same_state(train(transform, batches=2), train(batches=2))
     assert transform.report.steps == 2
+
+
+@in_each_release_with("pickled.json")
+def test_what_pickles_name_is_still_found(release):
+    for name in json.loads((release / "pickled.json").read_text()):
+        assert resolve_name(name).__qualname__ == name.partition(":")[2]
 
 
 @in_each_release_with("objects.pickle")

@@ -2,10 +2,10 @@ import torch
 
 from lit_jit import SquadDataModule
 from lit_jit.lm.attention.tree import Tree
-from lit_jit.lm.forward import batch_loss
-from lit_jit.lm.head import Head
+from lit_jit.lm.loss.forward import batch_loss
+from lit_jit.lm.loss.head import Head
+from lit_jit.lm.loss.reference import Reference
 from lit_jit.lm.objectives import CrossEntropy
-from lit_jit.lm.reference import Reference
 from lit_jit.train.hardware import _recompute_pointwise
 from tests.helpers import flat_gradient, questions, tiny_model
 

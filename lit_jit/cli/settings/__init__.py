@@ -8,14 +8,11 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lit_jit.cli.settings.compiler import CompilerSettings
 from lit_jit.cli.settings.data import DataSettings
-from lit_jit.cli.settings.hardware import HardwareSettings
-from lit_jit.cli.settings.model import ModelSettings
-from lit_jit.cli.settings.optimizer import OptimizerSettings
+from lit_jit.cli.settings.hardware import CompilerSettings, HardwareSettings
+from lit_jit.cli.settings.model import ModelSettings, OptimizerSettings
 from lit_jit.cli.settings.output import OutputSettings
-from lit_jit.cli.settings.run import RunSettings
-from lit_jit.cli.settings.validation import ValidationSettings
+from lit_jit.cli.settings.run import RunSettings, ValidationSettings
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class DataSettings:
 
     def batch_sizes(self, on_cpu: bool, ranks: int) -> tuple[int | None, int]:
         """Rows per device, and batches to accumulate."""
-        from lit_jit.data.packing.dataset import rows_per_device
+        from lit_jit.data.packing.batches import rows_per_device
         from lit_jit.train.hardware import split_batch
 
         if not self.global_batch_size:
@@ -50,7 +50,7 @@ class DataSettings:
 
     def sources(self, source: object, val_source: object) -> dict[str, object]:
         """What `mix` and `streaming` change among the datamodule's arguments."""
-        from lit_jit.data.parts import by_name
+        from lit_jit.data.prepare.preparing import by_name
 
         changes: dict[str, object] = {}
         if isinstance(source, list) and len(source) == 1 and _are_names(source):

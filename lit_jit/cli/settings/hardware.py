@@ -1,4 +1,4 @@
-"""The devices and the precision."""
+"""The settings for the devices, the precision and the compiler."""
 
 import warnings
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Literal
 
 import fiddle as fdl
 
+import lit_jit
 from lit_jit.cli.settings.base import setting
 from lit_jit.train.errors import RunError
 
@@ -46,3 +47,21 @@ class HardwareSettings:
             strategy=fdl.Config(hardware.make_strategy, self.strategy, devices * num_nodes),
             precision=precision,
         )
+
+
+@dataclass(frozen=True)
+class CompilerSettings:
+    """Compiler"""
+
+    jit: Literal["torch", "thunder", "onnxruntime", "off"] = setting("torch", "torch, thunder, onnxruntime or off")
+    tune: bool = setting(False, "time several plans on this run, and keep the fastest")
+    cuda_graphs: bool = setting(False, "torch.compile's reduce-overhead mode")
+    verify: bool = setting(False, "check each compiled module against eager")
+    cache_dir: str | None = setting(None, "a folder that keeps compiled code between runs")
+
+    def callback(self) -> fdl.Config:
+        backend = {"use_torch": False} if self.jit == "off" else {f"use_{self.jit}": True}
+        config = fdl.Config(lit_jit.JitConfig, verify=self.verify, cache_dir=self.cache_dir, **backend)
+        if self.cuda_graphs:
+            config.torch_kwargs = {"mode": "reduce-overhead"}
+        return fdl.Config(lit_jit.JitTransform, config, tune=self.tune)

@@ -45,7 +45,7 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Place:
+class MarkEdge:
     position: int
     mark: Mark
     is_end: bool
@@ -54,7 +54,7 @@ class Place:
 @dataclass
 class Located:
     text: str  # without the marks
-    places: list[Place]  # in the text's order. Where a template repeats a text, its first place counts.
+    places: list[MarkEdge]  # in the text's order. Where a template repeats a text, its first place counts.
     marks: list[Mark]  # all that went in
 
     def lost(self) -> list[Mark]:
@@ -67,6 +67,8 @@ class Located:
 
 @dataclass
 class Marking:
+    """Wraps a conversation's texts in numbered marks, and finds those marks again in the rendered text."""
+
     extent: Extent = Extent.EVERYTHING
     _marks: list[Mark] = field(default_factory=list)
 
@@ -85,9 +87,9 @@ class Marking:
     def locate(self, rendered: str) -> Located:
         first, *rest = _MARK.split(rendered)
         position = len(first)
-        places: dict[tuple[str, str], Place] = {}
+        places: dict[tuple[str, str], MarkEdge] = {}
         for side, number, text in zip(rest[0::3], rest[1::3], rest[2::3], strict=True):
-            places.setdefault((side, number), Place(position, self._marks[int(number)], side == _CLOSES))
+            places.setdefault((side, number), MarkEdge(position, self._marks[int(number)], side == _CLOSES))
             position += len(text)
         return Located(first + "".join(rest[2::3]), list(places.values()), self._marks)
 

@@ -1,13 +1,20 @@
-"""What the assistant writes in a rendered conversation: from its generation prompt through its end marker."""
+"""What the assistant writes in a rendered conversation, and what of a conversation the template does not write.
+
+A reply runs from its generation prompt through its end marker.
+"""
 
 from dataclasses import dataclass
 from itertools import groupby
 
-from lit_jit.data.chat.conversation import Conversation
-from lit_jit.data.chat.marks import Extent, Field, Located, Place
+from lit_jit.data.chat.conversation import REASONING_FIELDS, Conversation
+from lit_jit.data.chat.marks import Extent, Field, Located, Mark, MarkEdge
 from lit_jit.data.chat.template import ChatTemplate, Refusal, common_end, common_start, context_for
+from lit_jit.data.diagnostics.notices import Notices
 
 _LONGEST_PREAMBLE = 1000  # characters that are compared before a reply with no header
+_CHECKED_BY_MARKS = ("role", "content", "tool_calls", *REASONING_FIELDS)
+_LINKS = ("tool_call_id", "id")  # they join a call to its result, which most templates do by order
+_FIX = "Use a template that writes it (chat_template=), or put it into a turn's content"
 
 
 @dataclass
@@ -22,6 +29,8 @@ class Reply:
 
 
 class Rendering:
+    """One conversation as its template renders it, and the place of each reply in that text."""
+
     def __init__(self, conversation: Conversation, template: ChatTemplate) -> None:
         self._conversation = conversation
         self._template = template
@@ -58,7 +67,7 @@ class Rendering:
                 return located
         raise Refusal("it rewrites an assistant turn, so that turn's tokens cannot be found")
 
-    def _start(self, first: Place, floor: int) -> int:
+    def _start(self, first: MarkEdge, floor: int) -> int:
         framing = self.framing
         header = self.text.rfind(framing.header, floor, first.position) if framing.header else -1
         if header >= 0:
@@ -71,11 +80,11 @@ class Rendering:
         floor = max(floor, first.position - len(preamble) - _LONGEST_PREAMBLE)
         return first.position - len(common_end(preamble, self.text[floor : first.position]))
 
-    def _own_start(self, place: Place) -> int:
+    def _own_start(self, place: MarkEdge) -> int:
         leading = place.mark.leading
         return place.position - len(leading) if self.text.endswith(leading, 0, place.position) else place.position
 
-    def _end(self, last: Place, ceiling: int) -> tuple[int, int | None]:
+    def _end(self, last: MarkEdge, ceiling: int) -> tuple[int, int | None]:
         framing = self.framing
         spellings = self._template.vocabulary.spellings.pattern
         trailing = last.mark.trailing
@@ -100,7 +109,7 @@ class Rendering:
         before, found, _ = closing.partition(marker) if self.framing.stop is not None else ("", "", "")
         return before + found if found else closing.rstrip()
 
-    def _alone(self, place: Place) -> tuple[str, str]:
+    def _alone(self, place: MarkEdge) -> tuple[str, str]:
         """The text before and after this place, when its turn is the only reply."""
         turns = self._conversation.turns
         alone = self._template.locate([*context_for(turns), turns[place.mark.turn]], self._conversation.variables)
@@ -108,3 +117,39 @@ class Rendering:
             if (found.mark.number, found.is_end) == (place.mark.number, place.is_end):
                 return alone.text[: found.position], alone.text[found.position :]
         return "", ""
+
+
+def note_dropped(
+    conversation: Conversation, rendering: Rendering, template: ChatTemplate, notices: Notices, where: str
+) -> None:
+    for what in dict.fromkeys(_described(mark, conversation) for mark in rendering.lost):
+        notices.add(f"The chat template drops {what}", where)
+    if conversation.replies[-1] < len(conversation.turns) - 1:
+        notices.add("The turns after the last assistant turn teach nothing, and were left out", where)
+    for name in dict.fromkeys(name for turn in conversation.turns for name in turn):
+        if name not in _CHECKED_BY_MARKS and name not in _LINKS and not _uses(name, conversation, rendering, template):
+            notices.unused.turn_fields[name] = None
+    for name in conversation.variables:
+        if name != "tools" and name not in str(template.vocabulary.chat_template):
+            notices.add(f"The chat template has no use for {name!r}. {_FIX}", where)
+
+
+def _described(mark: Mark, conversation: Conversation) -> str:
+    if mark.field is Field.CONTENT:
+        role = conversation.turns[mark.turn]["role"]
+        return f"the content of a turn with the role {role!r}, or a part of it. {_FIX}"
+    if mark.field is Field.REASONING and mark.turn < len(conversation.turns) - 1:
+        return "the reasoning of an earlier turn, which is then not trained on. To train on it, end a chat at that turn"
+    return f"the {mark.field}. {_FIX}"
+
+
+def _uses(name: str, conversation: Conversation, rendering: Rendering, template: ChatTemplate) -> bool:
+    """The first conversation with a field answers for all."""
+    key = ("uses", name)
+    if key not in template.findings:
+        turns = [{field: value for field, value in turn.items() if field != name} for turn in conversation.turns]
+        try:
+            template.findings[key] = template.render(turns, conversation.variables) != rendering.text  # type: ignore[arg-type]
+        except Refusal:
+            template.findings[key] = True
+    return bool(template.findings[key])

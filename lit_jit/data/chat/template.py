@@ -9,8 +9,8 @@ from pathlib import Path
 
 from lit_jit.data.chat.conversation import Turn
 from lit_jit.data.chat.marks import Extent, Located, Marking
+from lit_jit.data.encoding.vocabulary import TemplateSource, Vocabulary, load_tokenizer
 from lit_jit.data.errors import DataError
-from lit_jit.data.vocabulary import TemplateSource, Vocabulary, load_tokenizer
 
 _PIECE = re.compile(r"<[^<>\s]*>|\[[^][\s]*\]|\w+|.", re.DOTALL)  # a tag, a word or one other character
 # A template gets plain data only, so the function that stands in for its clock is written in its own language.
@@ -84,6 +84,8 @@ def _date_codes(date: datetime.date) -> list[tuple[str, str]]:
 
 @dataclass
 class ChatTemplate:
+    """Renders turns with the tokenizer's template, and learns by probing how that template frames a reply."""
+
     vocabulary: Vocabulary
     date: datetime.date  # what a template that reads the clock is told
     findings: dict[tuple, object] = field(default_factory=dict)  # of probes, so that each runs once

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing_extensions import override
 
 from lit_jit.data.chat.conversation import Conversation, Turn
+from lit_jit.data.corrections import Correction
 from lit_jit.data.errors import DataError
 from lit_jit.data.example import Example
 from lit_jit.data.layouts.base import Layout
@@ -43,7 +44,7 @@ class Alpaca(Layout):
             question += (PARAGRAPH if self.as_chat else INPUT_HEADING) + given
         output = self.label(cells, self.output_column)
         earlier = _earlier_turns(cells)
-        cells.notices.has_corrections |= bool(earlier)
+        Correction.HISTORY.note(bool(earlier))
         if not self.as_chat:
             return Example.of_pair("".join(map(_flat, [*earlier, Turn(role="user", content=question)])), output)
         example = Example.of_pair(question, output)

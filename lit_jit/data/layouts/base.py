@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from lit_jit.data.chat.encode import encode_chat
+from lit_jit.data.encoding.tokens import Encoder, Tokens
 from lit_jit.data.example import Example
 from lit_jit.data.layouts.cells import Cells
 from lit_jit.data.layouts.template import Template
-from lit_jit.data.tokens import Encoder, Tokens
 
 Metric = Callable[[str, list[str]], float]  # takes a prediction and the accepted answers
 

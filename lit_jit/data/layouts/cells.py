@@ -10,8 +10,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from lit_jit.data.diagnostics.notices import Notices
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, MAX_NESTING, DataError, too_deep, too_large
-from lit_jit.data.notices import Notices
 from lit_jit.data.sources.base import Number, Row, Value, column_key
 from lit_jit.data.sources.json import parse_cell
 

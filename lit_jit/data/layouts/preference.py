@@ -9,14 +9,13 @@ from collections.abc import Collection, Iterator
 from typing_extensions import override
 
 from lit_jit.data.chat.conversation import Conversation, text_of
+from lit_jit.data.encoding.tokens import Encoder, Tokens
 from lit_jit.data.errors import DataError
 from lit_jit.data.example import Example
 from lit_jit.data.layouts.base import Layout
 from lit_jit.data.layouts.cells import Cells
-from lit_jit.data.layouts.chat import as_turns, holds_turns
+from lit_jit.data.layouts.chat import as_turns, holds_turns, read_conversation
 from lit_jit.data.layouts.template import Template
-from lit_jit.data.layouts.turns import read_conversation
-from lit_jit.data.tokens import Encoder, Tokens
 
 _SIDES = ("chosen", "rejected")
 _PROMPTS = ("prompt", "question", "instruction", "input", "conversations")

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NoReturn
 
 from lit_jit.data.chat.conversation import Conversation
+from lit_jit.data.diagnostics.notices import Notices, may_hold_content
 from lit_jit.data.errors import MAX_EXAMPLE_CHARS, DataError, too_large
 from lit_jit.data.example import Example
 from lit_jit.data.layouts import LAYOUTS
@@ -16,10 +17,8 @@ from lit_jit.data.layouts.prompt import Templated
 from lit_jit.data.layouts.squad import Squad, flattened
 from lit_jit.data.layouts.template import Template
 from lit_jit.data.layouts.text import Text
-from lit_jit.data.notices import Notices
 from lit_jit.data.sources.base import ReadOptions
 from lit_jit.data.sources.split import Split
-from lit_jit.data.unused import may_hold_content
 
 Read = tuple[Layout, Example]
 

@@ -7,13 +7,13 @@ from functools import partial
 from torchmetrics.functional.text import squad
 from typing_extensions import override
 
-from lit_jit.data.escaping import GUARD
+from lit_jit.data.encoding.tokens import ANSWER_ROOM, Encoder, Tokens
+from lit_jit.data.encoding.vocabulary import GUARD
 from lit_jit.data.example import Example
 from lit_jit.data.layouts.alpaca import INPUT_HEADING, INSTRUCTION_HEADING, PARAGRAPH, RESPONSE_HEADING
 from lit_jit.data.layouts.base import Layout, Metric, Scoring
 from lit_jit.data.layouts.cells import Cells, unboxed
 from lit_jit.data.sources.base import Value
-from lit_jit.data.tokens import ANSWER_ROOM, Encoder, Tokens
 
 UNANSWERABLE = "unanswerable"
 _OPENS_AS_JSON = re.compile(r"""\s*(\{\s*["']|\[\s*["'{\]])""")
@@ -45,6 +45,8 @@ SQUAD_METRICS: dict[str, Metric] = {name: partial(_score, name) for name in ("ex
 
 
 class Squad(Layout):
+    """Questions on a passage, with answers that are scored by exact match and F1."""
+
     name = "squad"
     columns = "context + question + answer"
     scoring = Scoring(SQUAD_METRICS, ANSWER_ROOM, squad_prediction)

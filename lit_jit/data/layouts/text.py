@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 from typing_extensions import override
 
+from lit_jit.data.encoding.tokens import Encoder, Tokens
 from lit_jit.data.example import Example
 from lit_jit.data.layouts.base import Layout
 from lit_jit.data.layouts.cells import Cells
-from lit_jit.data.tokens import Encoder, Tokens
 
 
 class Text(Layout):

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from typing_extensions import override
 
+from lit_jit.data.encoding.tokens import Encoder, Tokens
 from lit_jit.data.errors import DataError
 from lit_jit.data.example import Example
 from lit_jit.data.layouts.base import Layout
 from lit_jit.data.layouts.cells import Cells
-from lit_jit.data.tokens import Encoder, Tokens
 
 _IGNORED = -100
 _LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL's

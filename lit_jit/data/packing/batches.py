@@ -1,13 +1,17 @@
-"""rows -> batches: the tensors that `CausalLM` takes."""
+"""rows -> batches: the tensors that `CausalLM` takes, and the data set that gives them step by step."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from lit_jit.data.batch import Batch
-from lit_jit.data.packing.rows import common_prefix
-from lit_jit.data.store import StoredExample
+from lit_jit.data.batch import Batch, CommonFields, PackedBatch, PaddedBatch
+from lit_jit.data.packing.rows import Members, common_prefix
+from lit_jit.data.packing.schedule import Step
+from lit_jit.data.prepare.store import StoredExample, TokenTable
+
+_PAD_MULTIPLE = 16
 
 
 @dataclass
@@ -68,7 +72,7 @@ def make_batch(
     lengths = [len(example.ids) for example in examples] or [0]
     count = len(examples) // 2 if has_pairs else own.count
     weight = sum(example.weight for example in examples[::2]) if has_pairs else float(weights.sum())
-    batch = Batch(
+    batch = CommonFields(
         input_ids=_stacked([row.ids for row in laid]),
         sources=torch.from_numpy(sources),
         targets=torch.from_numpy(targets),
@@ -91,17 +95,15 @@ def make_batch(
     )
     if has_pairs:
         batch["pair_keys"] = [example.pair_key for example in examples[::2]]
-    if packing == "padded":
-        real_tokens = torch.tensor([row.used or 1 for row in laid])  # attention needs one token even in an empty row
-        row_of_source, column_of_source = np.divmod(sources, row_length)
-        columns, among_columns = np.unique(column_of_source, return_inverse=True)
-        batch["attention_mask"] = (torch.arange(row_length) < real_tokens[:, None]).long()
-        batch["columns"] = torch.from_numpy(columns)
-        batch["places"] = torch.from_numpy(row_of_source * len(columns) + among_columns)
-    else:
-        batch["position_ids"] = _stacked([row.positions for row in laid])
-        batch["ends"] = _stacked([row.ends for row in laid])
-    return batch
+    if packing != "padded":
+        positions = _stacked([row.positions for row in laid])
+        return PackedBatch(**batch, position_ids=positions, ends=_stacked([row.ends for row in laid]))
+    real_tokens = torch.tensor([row.used or 1 for row in laid])  # attention needs one token even in an empty row
+    row_of_source, column_of_source = np.divmod(sources, row_length)
+    columns, among_columns = np.unique(column_of_source, return_inverse=True)
+    mask = (torch.arange(row_length) < real_tokens[:, None]).long()
+    places = torch.from_numpy(row_of_source * len(columns) + among_columns)
+    return PaddedBatch(**batch, attention_mask=mask, columns=torch.from_numpy(columns), places=places)
 
 
 def _prompt_slot(example: StoredExample, slots: np.ndarray) -> int | None:
@@ -159,3 +161,50 @@ def _merge_equal(sources: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, n
 def _stacked(rows: list[np.ndarray]) -> torch.Tensor:
     """A copy in torch's own memory, which is aligned as compiled code expects."""
     return torch.tensor(np.stack(rows))
+
+
+def rows_per_device(on_cpu: bool, packing: str) -> int:
+    """The default `micro_batch_size`: about 1,000 tokens keep a CPU's matmuls efficient, and a GPU wants more."""
+    packed_rows = 1 if on_cpu else 4
+    return 4 * packed_rows if packing == "padded" else packed_rows
+
+
+@dataclass
+class RowDataset:
+    table: TokenTable
+    members: list[list[Members]]  # for each epoch of the cycle
+    packing: str
+    row_length: int  # of a packed row, or the most that padding may reach
+    batch_size: int
+    thresholds: tuple[int, ...]
+    is_training: bool
+
+    def __len__(self) -> int:
+        return len(self.members[0])
+
+    def __getitem__(self, step: Step) -> Batch:
+        rows = [self.members[step.in_cycle][row] for row in step.rows]
+        batch = self.batch([self.table.examples(row) for row in rows], step.seed)
+        if rows and not self.is_training and (source := self.table.source_of(rows[0][0])):
+            batch["source"] = source
+        return batch
+
+    def batch(self, rows: list[list[StoredExample]], seed: int) -> Batch:
+        stats = self.table.stats
+        if self.packing == "padded":  # each answer of a pair needs a row
+            rows = [[example] for row in rows for example in row]
+        count, row_length = self.shape([len(example.ids) for row in rows for example in row])
+        rows = rows + [[]] * (count - len(rows))
+        scale = stats.target_weight / len(self) * self.batch_size
+        mean_weight = stats.target_weight / stats.targets if self.is_training else None
+        return make_batch(rows, row_length, self.packing, seed, scale, mean_weight, stats.has_pairs)
+
+    def shape(self, lengths: list[int]) -> tuple[int, int]:
+        """Of a batch whose examples have these lengths."""
+        if self.packing != "padded":
+            return self.batch_size, self.row_length  # one shape, so one compile
+        longest = max(lengths, default=2)
+        rounded = math.ceil(longest / _PAD_MULTIPLE) * _PAD_MULTIPLE
+        # Padding counts as length to a rotary embedding, so it must not cross a threshold.
+        ceilings = [threshold for threshold in self.thresholds if longest <= threshold]
+        return max(len(lengths), 1), min(rounded, self.row_length, *ceilings)

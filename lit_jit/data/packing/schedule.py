@@ -7,9 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from lit_jit.data.packing.repeats import first_copies, spread_bundles
-from lit_jit.data.packing.rows import PrefixTree, Rows, packed_rows, single_rows
-from lit_jit.data.store import TokenTable
+from lit_jit.data.packing.rows import Bundle, PrefixTree, Rows, best_fit, packed_rows, single_rows
+from lit_jit.data.prepare.store import TokenTable
 
 # Padded rows are sorted by length within a pool, and then shuffled in runs. Neither size depends on the batch size, so
 # the order is the same on any number of devices.
@@ -62,15 +61,15 @@ class Packer:
         """The length of the prefix in which a typical shared token lies."""
         if self.packing != "shared":
             return 0
-        common = np.sort(np.concatenate([tree.subtree(first_copies(tree)).common for tree in self._trees]))
+        common = np.sort(np.concatenate([tree.subtree(_first_copies(tree)).common for tree in self._trees]))
         return int(common[np.searchsorted(np.cumsum(common), common.sum() / 2)])
 
     def _distinct(self, tree: PrefixTree) -> int:
-        return len(first_copies(tree)) if self.spreads_copies else len(tree.order)
+        return len(_first_copies(tree)) if self.spreads_copies else len(tree.order)
 
     def schedule(self, row_length: int, seed: int) -> "Schedule":
         if self.packing == "shared":
-            pack = spread_bundles if self.spreads_copies else PrefixTree.bundles
+            pack = _spread_bundles if self.spreads_copies else PrefixTree.bundles
             parts = [tree.rows(pack(tree, row_length, random.Random(seed))) for tree in self._trees]
         elif self.packing == "packed":
             parts = [packed_rows(self.table.sizes, examples, row_length, seed) for examples in self._classes]
@@ -122,3 +121,87 @@ class Schedule:
         in_whole_runs = len(order) // _RUN * _RUN
         runs = rng.permutation(order[:in_whole_runs].reshape(-1, _RUN))
         return np.concatenate([runs.ravel(), order[in_whole_runs:]])
+
+
+def _first_copies(tree: PrefixTree) -> np.ndarray:
+    """The place of each distinct example. Its copies follow it directly."""
+    equals_previous = (tree.common[1:] == tree.lengths[1:]) & (tree.common[1:] == tree.lengths[:-1])
+    return np.flatnonzero(np.concatenate([[True], ~equals_previous]))
+
+
+def _spread_bundles(tree: PrefixTree, row_length: int, rng: random.Random) -> list[Bundle]:
+    """Spreads the copies of a repeated example over the epoch.
+
+    In a tree a copy costs no tokens, so all would land in one row. That step's mean would then cancel the
+    oversampling.
+
+    Rows that each hold about as many examples as they would with no copies in the data.
+
+    Copies go in rounds. A round is a tree of the examples that have copies left, and takes as many of each as make
+    it as dense in examples as the rest. The rounds' branches are then mixed at random.
+    """
+    next_copy = _first_copies(tree)
+    if len(next_copy) == len(tree.order):
+        return tree.bundles(row_length, rng)
+    ends = np.append(next_copy[1:], len(tree.order))
+    distinct = tree.subtree(next_copy)
+    trunk = min(distinct.trunk, int(distinct.lengths.min()) - 1)
+    usual_tokens = None  # an example's
+    mixed: list[Bundle] = []
+    while len(next_copy):
+        branches = distinct.branches(trunk, row_length, rng)
+        tokens = sum(branch.length - trunk for branch in branches) / len(next_copy)
+        usual_tokens = usual_tokens or tokens
+        at_once = max(round(tokens / usual_tokens), 1)
+        while np.all(next_copy < ends):
+            mixed += _round(branches, next_copy.tolist(), np.minimum(next_copy + at_once, ends).tolist())
+            next_copy = next_copy + at_once
+        left = np.flatnonzero(next_copy < ends)
+        next_copy = next_copy[left]
+        ends = ends[left]
+        distinct = distinct.subtree(left) if len(left) else distinct
+    return best_fit(mixed, row_length, trunk, rng)
+
+
+def _round(branches: list[Bundle], starts: list[int], ends: list[int]) -> list[Bundle]:
+    return [
+        Bundle(branch.length, [place for member in branch.members for place in range(starts[member], ends[member])])
+        for branch in branches
+    ]
+
+
+@dataclass
+class Cycle:
+    """The epochs of a mix, which hold different examples but must be equally long."""
+
+    schedules: list[Schedule]  # one, unless a source's share leaves some of it for later epochs
+
+    @staticmethod
+    def of(schedules: list[Schedule], sizes: np.ndarray) -> "Cycle":
+        most = max(len(schedule.classes) for schedule in schedules)
+        return Cycle([_in_more_rows(schedule, most, sizes) for schedule in schedules])
+
+    def steps(self, epoch: int, *, batch_size: int, rank: int, ranks: int, shuffle: bool, seed: int) -> list[Step]:
+        in_cycle = epoch % len(self.schedules)
+        schedule = self.schedules[in_cycle]
+        steps = schedule.steps(epoch, batch_size=batch_size, rank=rank, ranks=ranks, shuffle=shuffle, seed=seed)
+        most = max(other.step_count(batch_size, ranks) for other in self.schedules)
+        steps += [Step([], seed)] * (most - len(steps))  # where classes of lengths end on other short batches
+        return [Step(step.rows, step.seed, in_cycle) for step in steps]
+
+
+def _in_more_rows(schedule: Schedule, count: int, sizes: np.ndarray) -> Schedule:
+    """Halves the rows with the most examples. The halves' lengths are upper bounds."""
+    members = list(schedule.rows.members)
+    lengths = list(schedule.rows.lengths)
+    classes = schedule.classes.tolist()
+    while len(members) < count:  # it ends, since all epochs have equally many examples
+        fullest = sorted(range(len(members)), key=lambda row: -len(members[row]))[: count - len(members)]
+        for row in (row for row in fullest if len(members[row]) > 1):
+            middle = len(members[row]) // 2
+            members.append(members[row][middle:])
+            members[row] = members[row][:middle]
+            lengths.append(min(lengths[row], int(sizes[members[-1]].sum())))
+            lengths[row] = min(lengths[row], int(sizes[members[row]].sum()))
+            classes.append(classes[row])
+    return Schedule(Rows(members, lengths), np.array(classes), schedule.groups_by_length)

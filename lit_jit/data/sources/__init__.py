@@ -9,8 +9,7 @@ from typing import TypeAlias
 from lit_jit.data.errors import DataError, MissingSourceError
 from lit_jit.data.sample import sample_path
 from lit_jit.data.sources.base import ReadOptions
-from lit_jit.data.sources.catalog import Catalog, Part
-from lit_jit.data.sources.folder import folder_catalog
+from lit_jit.data.sources.catalog import Catalog, Listing, folder_catalog
 from lit_jit.data.sources.hub import Loaded, LoadedStream, is_saved, load_from_hub, load_saved
 from lit_jit.data.sources.split import Split, role_of
 
@@ -27,15 +26,11 @@ Source: TypeAlias = str | Sequence[Mapping] | Loaded | LoadedStream | Streamed |
 
 
 @dataclass
-class Selection:
+class ChosenSplits:
     """The splits that one of the Trainer's stages reads, by their role in it."""
 
     splits: dict[str, Split]
     catalogs: list[Catalog]
-
-    @property
-    def has_corrections(self) -> bool:
-        return any(catalog.has_corrections for catalog in self.catalogs)
 
     @property
     def has_stream(self) -> bool:
@@ -47,19 +42,21 @@ class Selection:
 
 @dataclass(frozen=True)
 class Sources:
+    """A source, its validation source and the names of their splits. It chooses the splits for each stage."""
+
     source: Source
     val_source: Source | None = None
     split: str | None = None
     val_split: str | None = None
     is_one_of_several: bool = False  # the splits' names are then for those sources that have splits
 
-    def select(self, stage: str, options: ReadOptions, validates: bool = True) -> Selection:
+    def select(self, stage: str, options: ReadOptions, validates: bool = True) -> ChosenSplits:
         catalog = _open(self.source, options)
         return self._for(catalog)._select(catalog, stage, options, validates)  # noqa: SLF001
 
-    def select_validation(self, options: ReadOptions) -> Selection:
+    def select_validation(self, options: ReadOptions) -> ChosenSplits:
         catalog = _open(self.source, options)
-        selection = Selection({}, [catalog])
+        selection = ChosenSplits({}, [catalog])
         name = self._for(catalog).val_split
         split = self._validation(selection) if name is None else catalog.take_named(name, "val", "val_split")
         selection.splits = {"val": split} if split else {}
@@ -73,13 +70,15 @@ class Sources:
         has_no_splits = self.is_one_of_several and len(catalog.parts) == 1
         return replace(self, split=None, val_split=None) if has_no_splits else self
 
-    def _select(self, catalog: Catalog, stage: str, options: ReadOptions, validates: bool) -> Selection:
+    def _select(self, catalog: Catalog, stage: str, options: ReadOptions, validates: bool) -> ChosenSplits:
         if stage == "predict":
-            return Selection({"predict": self._main(catalog, "predict", "test", "train", "val")}, [catalog])
+            return ChosenSplits({"predict": self._main(catalog, "predict", "test", "train", "val")}, [catalog])
         has_one_test = self.val_split is None or len({p.names[0] for p in catalog.parts if p.role == "test"}) == 1
         if stage == "test" and has_one_test and (test := catalog.take("test", "test")):
-            return Selection({"test": test}, [catalog])
-        selection = Selection({}, [catalog] if self.val_source is None else [catalog, _open(self.val_source, options)])
+            return ChosenSplits({"test": test}, [catalog])
+        selection = ChosenSplits(
+            {}, [catalog] if self.val_source is None else [catalog, _open(self.val_source, options)]
+        )
         splits = selection.splits
         if self.split is not None:
             splits["train"] = catalog.take_named(self.split, "train", "split")
@@ -105,7 +104,7 @@ class Sources:
             catalog.check_all_belong()
         return catalog.take_any(role, *announced)
 
-    def _validation(self, selection: Selection) -> Split | None:
+    def _validation(self, selection: ChosenSplits) -> Split | None:
         catalog = selection.catalogs[-1]
         if self.val_source is None:
             return catalog.take("val", "val")
@@ -147,7 +146,7 @@ def _open_name(source: str | os.PathLike, options: ReadOptions, streaming: bool 
 
 def _whole(split: Split) -> Catalog:
     """A source with no splits is all "train"."""
-    return Catalog(split.name, [Part("train", ("train",), "train", split)])
+    return Catalog(split.name, [Listing("train", ("train",), "train", split)])
 
 
 def _loaded(data: Loaded | LoadedStream, name: str) -> Catalog:
@@ -156,7 +155,7 @@ def _loaded(data: Loaded | LoadedStream, name: str) -> Catalog:
     parts = []
     for key, dataset in data.items():
         role = role_of(str(key)) or ("train" if len(data) == 1 else None)
-        parts.append(Part(str(key), (str(key),), role, _split_of(dataset, f"{name}, split {key}")))
+        parts.append(Listing(str(key), (str(key),), role, _split_of(dataset, f"{name}, split {key}")))
     return Catalog(name, parts)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from lit_jit.data.notices import Notices
+from lit_jit.data.diagnostics.notices import Notices
 
 # What a file's cell can hold. A caller's own rows may also hold NumPy's and pandas' forms of these.
 Value = str | int | float | bool | None | list["Value"] | tuple["Value", ...] | dict[str, "Value"]

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from lit_jit.data.corrections import Correction
+from lit_jit.data.diagnostics.notices import listed
 from lit_jit.data.errors import DataError, too_deep
 from lit_jit.data.sources.base import Number, PlacedRow, ReadOptions, Row, Value, column_key
 from lit_jit.data.sources.text import open_lines
-from lit_jit.data.unused import listed
 
 _WRAPPERS = ("data", "rows", "examples", "items", "records", "train")
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -67,7 +68,7 @@ def _wrapped(value: Value, path: Path, options: ReadOptions) -> list[Value] | No
     is_plausible = column_key(key) in _WRAPPERS or _wanted(_without_text(first), options)
     if not is_plausible or not _wanted(first, options):
         return None
-    options.notices.has_corrections |= _wanted(value, options)
+    Correction.WRAPPED_ROWS.note(_wanted(value, options))
     if others := [repr(name) for name in value if name != key and name != "version"]:
         options.notices.remark(f"{path}: the rows are those under {key!r}. Not used: {listed(others)}.")
     return rows

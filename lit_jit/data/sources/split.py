@@ -12,9 +12,8 @@ from pathlib import Path
 import datasets
 
 from lit_jit.data.errors import DataError
-from lit_jit.data.sources.arrow import read_dataset, read_stream
 from lit_jit.data.sources.base import PlacedRow, ReadOptions
-from lit_jit.data.sources.files import read_file
+from lit_jit.data.sources.files import read_dataset, read_file, read_stream
 
 SPLIT_NAMES = {
     "train": ("train", "training"),

@@ -7,24 +7,21 @@ from lit_jit.jit.backends.base import Backend, Sink
 from lit_jit.jit.config import JitConfig, backend_name
 from lit_jit.jit.errors import MissingBackendError, brief
 
-# name: (file, class, modules it needs, what installs them)
+_ONNX_PACKAGES = "onnxruntime onnx onnxscript (the extra lit_jit[onnxruntime])"
+# name: (file, class, modules it needs, what pip installs)
 _BACKENDS = {
     "torch": ("inductor", "TorchBackend", (), ""),
-    "thunder": ("thunder", "ThunderBackend", ("thunder",), "pip install lightning-thunder==0.2.6"),
-    "onnxruntime": (
-        "onnxruntime",
-        "OnnxRuntimeBackend",
-        ("onnxruntime", "onnx", "onnxscript"),
-        "pip install onnxruntime onnx onnxscript (the extra lit_jit[onnxruntime])",
-    ),
+    "thunder": ("thunder", "ThunderBackend", ("thunder",), "lightning-thunder==0.2.6"),
+    "onnxruntime": ("onnxruntime", "OnnxRuntimeBackend", ("onnxruntime", "onnx", "onnxscript"), _ONNX_PACKAGES),
 }
 
 
 def _backend_class(config: JitConfig) -> type[Backend]:
     name = str(backend_name(config))
-    file, class_name, needs, command = _BACKENDS[name]
+    file, class_name, needs, packages = _BACKENDS[name]
     if missing := [module for module in needs if find_spec(module) is None]:
-        raise MissingBackendError(f"The {name} backend needs {missing[0]}, which is not installed. Run: {command}")
+        fix = f"Run: pip install {packages}"
+        raise MissingBackendError(f"The {name} backend needs {missing[0]}, which is not installed. {fix}")
     try:
         return getattr(import_module(f"{__name__}.{file}"), class_name)
     except (ImportError, AttributeError) as error:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.report import ModuleReport
+from lit_jit.jit.runtime.tracker import GroupCounts
 
 Value = TypeVar("Value")
 
@@ -18,6 +19,7 @@ class Sink(Protocol):
     """Where a backend tells what happened."""
 
     report: ModuleReport
+    counts: GroupCounts
 
     def failed(self, error: BaseException) -> None:
         """Record a failure that came after `compile` returned, and that the backend ran eagerly."""

@@ -2,16 +2,16 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from unittest.mock import patch
 
 import torch
+from lightning.pytorch import LightningModule
 from torch.fx import GraphModule
 
 from lit_jit.jit.backends.base import Backend, Sink
-from lit_jit.jit.backends.relu_mask import relu_options
-from lit_jit.jit.backends.scatter import is_faster_on_one_thread
+from lit_jit.jit.backends.cpu import is_faster_on_one_thread, relu_options
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import JitConfigError, brief
 
@@ -22,15 +22,6 @@ _CPU_DEFAULTS = {
     # Inductor would always choose channels_last, and convert at every edge of a graph.
     "layout_optimization": False,
 }
-
-
-class _Compiler(Protocol):
-    """The object that torch.compile would call. It has no public name, and we must wrap it to count graphs."""
-
-    compiler_name: str
-    config: dict  # inductor's only
-
-    def __call__(self, graph: GraphModule, inputs: list, /) -> Callable: ...
 
 
 class TorchBackend(Backend):
@@ -66,8 +57,7 @@ class TorchBackend(Backend):
         with self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext():
             return compiler(graph, inputs)
 
-    @contextmanager
-    def _dumping(self) -> Iterator[None]:
+    def _dumping(self) -> AbstractContextManager:
         from torch._inductor.graph import GraphLowering  # its hook sees generated code on cache hits too
 
         parts = itertools.count()
@@ -76,19 +66,16 @@ class TorchBackend(Backend):
             if path := self.sink.dump_path(f"inductor{next(parts)}.py"):
                 path.write_text(code, encoding="utf-8")
 
-        before = GraphLowering.save_output_code
-        GraphLowering.save_output_code = save
-        try:
-            yield
-        finally:
-            GraphLowering.save_output_code = before
+        return patch.object(GraphLowering, "save_output_code", save)
 
 
 def _clamps_a_float(node: torch.fx.Node) -> bool:
+    """Inductor gets these wrong before torch 2.13. We know of no upstream report. Remove this with torch 2.12."""
     return node.target in (torch.sym_min, torch.sym_max) and isinstance(node.meta.get("example_value"), torch.SymFloat)
 
 
-def _compiler(kwargs: dict) -> _Compiler:
+def _compiler(kwargs: dict) -> torch._TorchCompileInductorWrapper:
+    """The object that torch.compile would call. It has no public name, and we must wrap it to count graphs."""
     backend, mode, options, dynamic = (kwargs.get(key) for key in ("backend", "mode", "options", "dynamic"))
     if backend in (None, "inductor"):
         return torch._TorchCompileInductorWrapper(mode, options, dynamic)  # noqa: SLF001
@@ -104,24 +91,20 @@ def uses_cuda_graphs(config: JitConfig) -> bool:
     )
 
 
-def _means_cuda_graphs(config: JitConfig, device: torch.device) -> bool:
+def check_cuda_graphs(configs: Sequence[JitConfig], accumulate: int, module: LightningModule) -> None:
     """reduce-overhead counts on a CPU too, so that a smoke test there finds a conflict before the GPU run does."""
-    return uses_cuda_graphs(config) and (device.type == "cuda" or config.torch_kwargs.get("mode") == "reduce-overhead")
+    from torch.distributed.fsdp import FSDPModule
 
-
-def check_accumulation(config: JitConfig, accumulate: int, device: torch.device) -> None:
-    if accumulate > 1 and _means_cuda_graphs(config, device):
+    modes = [config.torch_kwargs.get("mode") for config in configs if uses_cuda_graphs(config)]
+    if not modes or (module.device.type != "cuda" and "reduce-overhead" not in modes):
+        return
+    if accumulate > 1:
         raise JitConfigError(
             f"CUDA graphs (mode='reduce-overhead' or 'max-autotune') cannot be used with gradient accumulation "
             f"(accumulate_grad_batches={accumulate}): each replay overwrites the memory that holds the earlier "
             "batch's gradients. Use accumulate_grad_batches=1, the default mode, or 'max-autotune-no-cudagraphs'."
         )
-
-
-def check_sharding(config: JitConfig, module: torch.nn.Module, device: torch.device) -> None:
-    from torch.distributed.fsdp import FSDPModule
-
-    if _means_cuda_graphs(config, device) and any(isinstance(part, FSDPModule) for part in module.modules()):
+    if any(isinstance(part, FSDPModule) for part in module.modules()):
         raise JitConfigError(
             "CUDA graphs (mode='reduce-overhead' or 'max-autotune') cannot be used with FSDP2, which gathers each "
             "block's weights at new addresses in every step. Use the default mode, or 'max-autotune-no-cudagraphs'."

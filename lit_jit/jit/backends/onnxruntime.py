@@ -34,6 +34,7 @@ _DRAWS: dict[object, Callable[..., Tensor]] = {
 def _as_zeros(
     size: list[int], physical_layout: list[int], *, dtype: torch.dtype | None = None, **rest: object
 ) -> Tensor:
+    """Stands in for `empty_permuted`. We know of no upstream report. Remove this with torch 2.9."""
     return torch.zeros(size, dtype=dtype)
 
 

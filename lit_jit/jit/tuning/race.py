@@ -1,13 +1,29 @@
-"""Compares step times: allows for batches of different sizes, and says when two plans have been timed enough."""
+"""The arithmetic of the search: whether a trial is worth its price, and when two plans have been timed enough."""
 
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from torch import nn
+
+from lit_jit.jit.config import JitConfig
+from lit_jit.jit.selection import selectors
 
 _LEAST_PAIRS = 4
 _MOST_PAIRS = 12
 _STANDARD_ERRORS = 3
+# Of the time that the rest of the run takes. A plan that wins usually gains more, and one that loses costs no more.
+_SHARE = 0.12
+# However long the run is, trials after the first compile stop at the larger of these.
+_MOST_SECONDS = 200
+_MOST_STEPS = 500
+_CHECK_STEPS = 4
+# Inductor on two cores, with empty caches. Each compile then corrects the guess for the next.
+_FIXED_SECONDS = 5
+_LAYER_SECONDS = 0.7
+_WITHOUT_CODEGEN = 0.1
 
 
 @dataclass(frozen=True)
@@ -81,3 +97,41 @@ class Race:
     def _log_gains(self) -> list[float]:
         pairs = zip(self._sizes.at_usual_size(self.holder), self._sizes.at_usual_size(self.challenger), strict=False)
         return [math.log(theirs / ours) for theirs, ours in pairs]
+
+
+def guess_compile_seconds(pl_module: nn.Module, configs: Sequence[JitConfig]) -> tuple[float, float]:
+    """Seconds that a compile may take: of the blocks, and of the whole step."""
+    try:
+        blocks = [module for _, module in selectors.select(pl_module, "@blocks")]
+    except selectors.NothingToCompile:
+        blocks = []
+    distinct = {selectors.structure(block): block for block in blocks}.values()
+    is_light = all(config.torch_kwargs.get("backend") in ("eager", "aot_eager") for config in configs)
+    scale = _WITHOUT_CODEGEN if is_light else 1
+    of_blocks = scale * (_FIXED_SECONDS * len(distinct) + _LAYER_SECONDS * sum(map(_layers, distinct)))
+    return of_blocks, scale * (_FIXED_SECONDS + _LAYER_SECONDS * _layers(pl_module))
+
+
+def _layers(module: nn.Module) -> int:
+    return sum(not selectors.has_layers(part) for part in module.modules())
+
+
+class Budget:
+    """What compiling has cost so far, and how much more the run can repay."""
+
+    def __init__(self) -> None:
+        self.spent = 0.0  # on compiling
+        self._correction = 1.0
+
+    def pay(self, guessed: float, seconds: float) -> None:
+        self.spent += seconds
+        if guessed and seconds:
+            self._correction = seconds / guessed
+
+    def can_repay(self, guessed: float, step_seconds: float, steps_left: float) -> bool:
+        price = self._correction * guessed + _CHECK_STEPS * step_seconds
+        return self.spent + price <= _SHARE * steps_left * step_seconds
+
+    def has_room(self, guessed: float, step_seconds: float) -> bool:
+        limit = max(_MOST_SECONDS, _MOST_STEPS * step_seconds)
+        return not self.spent or self.spent + self._correction * guessed <= limit

@@ -1,4 +1,4 @@
-"""Runs batches under any plan. Each plan's compiled code stays alive, so that plans can take turns."""
+"""Runs batches under any plan."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -6,34 +6,41 @@ from functools import partial
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_jit.jit.compilation import Compilation
+from lit_jit.jit.checks.comparison import check_graph
 from lit_jit.jit.config import JitConfig
+from lit_jit.jit.engine.compilation import Compilation
 from lit_jit.jit.report import JitReport
-from lit_jit.jit.tracker import Tracker
-from lit_jit.jit.tuning import plans
-from lit_jit.jit.tuning.aid import Aid
-from lit_jit.jit.tuning.check import check_graph
-from lit_jit.jit.tuning.plans import Option, Plan
+from lit_jit.jit.runtime.policy import FailurePolicy, Mode
+from lit_jit.jit.runtime.tracker import Tracker
+from lit_jit.jit.tuning.options.base import Option, RuntimeOption
+from lit_jit.jit.tuning.plans import Plan
 
 
-class Runner:
+class PlanRunner:
+    """Applies one plan at a time. Each plan's compiled code stays alive, so that plans can take turns.
+
+    Attributes:
+        plan: The one in use.
+        compilation: What runs its graphs. Plans that differ only in runtime options share one.
+    """
+
     def __init__(self, configs: Sequence[JitConfig], rank: int) -> None:
         self.plan = Plan()
         self._configs = configs
         self._rank = rank
         self._compilations: dict[Plan, Compilation] = {}
-        self._aids: dict[Option, Aid] = {}
+        self._runtimes: dict[Option, RuntimeOption] = {}
         self._batch = ExitStack()
         self._compile_seconds_before = 0.0
         self._disturbed = False
-        self._is_searching = True
+        self._mode = Mode.TRIAL
         self.compilation = self._compilation_of(self.plan)
         self.fixed_defaults = Compilation(configs, Tracker(JitReport(), rank))  # as the callback runs without `tune`
 
     def switch(self, plan: Plan, pl_module: LightningModule) -> None:
         for option in self.plan.options - plan.options:
-            if option in self._aids:
-                self._aids[option].leave()
+            if option in self._runtimes:
+                self._runtimes[option].leave()
         self.plan = plan
         compilation = self._compilation_of(plan)
         if compilation is not self.compilation:
@@ -50,23 +57,23 @@ class Runner:
             for group in compilation.selection.groups if compilation is not self.compilation else ():
                 group.discard_code()
         self._compilations = {self.plan.for_compiler: self.compilation}
-        self._is_searching = False
-        self.compilation.tracker.on_trial = False
+        self._mode = Mode.CHOSEN
+        self.compilation.tracker.policy.mode = Mode.CHOSEN
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: object) -> None:
-        if plans.CUDA_GRAPHS in self.plan.options and trainer.accumulate_grad_batches > 1:
-            self.switch(self.plan.without(plans.CUDA_GRAPHS), pl_module)
-            self.compilation.tracker.warn("CUDA graphs", "CUDA graphs cannot accumulate gradients, so they are off.")
+        for option in self.plan.options:
+            if reason := option.stands_down(trainer):
+                self.switch(self.plan.without(option), pl_module)
+                self.compilation.tracker.policy.warn(option.name, reason)
         self._compile_seconds_before = self.compilation.report.compile_seconds
         self.compilation.start_batch(trainer, pl_module, batch)
         self._disturbed |= self.compilation.tracker.meter is not None
         for option in self.plan.options if trainer.training else ():
-            # In a graph of the whole step, inductor converts the layout.
-            if option.aid is None or (option is plans.CHANNELS_LAST and self.compilation.selection.steps):
+            if option.runtime is None or (self.compilation.selection.steps and not option.in_compiled_step):
                 continue
-            if option not in self._aids:
-                self._aids[option] = option.aid(trainer)
-            self._batch.enter_context(self._aids[option].applied(batch))
+            if option not in self._runtimes:
+                self._runtimes[option] = option.runtime(trainer)
+            self._batch.enter_context(self._runtimes[option].applied(batch))
 
     def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batch.close()
@@ -79,13 +86,14 @@ class Runner:
         self._disturbed = False
         return steady
 
-    def aid_faults(self) -> dict[Option, str]:
-        aids = {option: aid for option, aid in self._aids.items() if option in self.plan.options}
-        return {option: aid.fault for option, aid in aids.items() if aid.fault}
+    def runtime_faults(self) -> dict[Option, str]:
+        return {
+            option: part.fault for option, part in self._runtimes.items() if option in self.plan.options and part.fault
+        }
 
     def fault(self) -> str | None:
         """Why the plan in use is unfit, once it has run a step."""
-        faults = [*self.aid_faults().values(), *self.compilation.tracker.faults]
+        faults = [*self.runtime_faults().values(), *self.compilation.tracker.policy.faults]
         report = self.compilation.report
         if self.plan.compiles and not report.compiled_steps:
             remarks = [remark for module in report.modules for remark in module.remarks()]
@@ -98,9 +106,9 @@ class Runner:
 
     def let_go(self) -> None:
         """Hands the optimizer back, and keeps neither it nor the model."""
-        for aid in self._aids.values():
-            aid.leave()
-        self._aids = {}
+        for runtime in self._runtimes.values():
+            runtime.leave()
+        self._runtimes = {}
         for compilation in (*self._compilations.values(), self.fixed_defaults):
             compilation.let_go()
 
@@ -109,8 +117,7 @@ class Runner:
         if key not in self._compilations:
             # Masks are drawn in memory order.
             check = partial(check_graph, draws_may_differ=bool(plan.inductor_options["layout_optimization"]))
-            rewrite = next((option.rewrite for option in plan.options if option.rewrite), None)
-            tracker = Tracker(JitReport(), self._rank, check=check, rewrite=rewrite, on_trial=self._is_searching)
+            tracker = Tracker(JitReport(), self._rank, FailurePolicy(self._mode), check=check, rewrite=key.rewrite)
             tracker.copies_outputs = any(option.copies_outputs for option in plan.options)
             self._compilations[key] = Compilation(plan.configs(self._configs), tracker)
         return self._compilations[key]

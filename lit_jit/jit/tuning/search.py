@@ -2,14 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
 
 from lit_jit.jit.report import TrialReport
-from lit_jit.jit.tuning import plans
-from lit_jit.jit.tuning.budget import Budget, Guesses
-from lit_jit.jit.tuning.plans import Option, Plan
-from lit_jit.jit.tuning.race import Race, Sample, Sizes
-from lit_jit.jit.tuning.traits import Trait
+from lit_jit.jit.selection.selectors import STEP
+from lit_jit.jit.tuning.options import all_options
+from lit_jit.jit.tuning.options.base import Option
+from lit_jit.jit.tuning.plans import Plan
+from lit_jit.jit.tuning.race import Budget, Race, Sample, Sizes
 
 # Yields the plan for the next step, and is sent that step's sample.
 Steps = Generator[Plan, Sample, None]
@@ -20,6 +21,18 @@ _LONG_RUN = 300  # steps, which can spare those
 _MOST_UNSTEADY_STEPS = 12  # of one plan in one race
 _LAST_START = 215  # no later step starts a trial, so that it and the last race end by step 300
 _SHORT_STEP = 0.05  # seconds. In a longer step on a CPU, Python's share is too small to be worth a compile.
+UNPAID = "the steps that were left could not repay it"
+NO_ROOM = "the search had reached its limit"
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What the run's first step showed, in plain values. Options go by their names."""
+
+    why_not: Mapping[str, str | None]  # None for those that apply
+    replaced: Mapping[str, set[str]]  # for each option, those whose place it takes
+    guesses: tuple[float, float]  # see `guess_compile_seconds`
+    on_cpu: bool
 
 
 class _Dropped(Exception):
@@ -29,18 +42,22 @@ class _Dropped(Exception):
 
 
 class Search:
-    """`best` is always fit to be chosen, since the run may end at any step."""
+    """Tries each option once, on top of the best plan so far, and keeps it if it wins a race against that plan.
+
+    Attributes:
+        best: Always fit to be chosen, since the run may end at any step.
+        not_tried: The reason for each option that was left out.
+    """
 
     def __init__(self) -> None:
         self.best = Plan()
         self.steps = 0
         self.seconds = 0.0  # of all steps so far
         self.eager_seconds: float | None = None
-        self.unpaid: list[str] = []  # options that the run is too short for
-        self.untried: list[str] = []  # those that the limits on compiling and on steps left no room for
+        self.not_tried: dict[str, str] = {}
         self.is_complete = False
-        self._traits = Trait.NONE
-        self._guesses = Guesses(0.0, 0.0)
+        self._outlook: Outlook  # from `run` on
+        self._host_matters = False
         self._budget = Budget()
         self._sizes = Sizes()
         self._speeds = {Plan(): 1.0}  # over eager
@@ -78,13 +95,20 @@ class Search:
             return "the run ended first" if is_final else "being timed"
         return "slower" if self._speeds[plan] < self.speedup else "not clearly faster"
 
-    def run(self, traits: Trait, guesses: Guesses) -> Steps:
-        self._traits = traits
-        self._guesses = guesses
-        yield from self._measure_baseline()
+    def run(self, outlook: Outlook) -> Steps:
+        self._outlook = outlook
+        self.not_tried = {name: reason for name, reason in outlook.why_not.items() if reason}
+        options = [option for option in all_options() if option.name not in self.not_tried]
+        yield from self._measure_baseline([option for option in options if option.is_permanent])
         baseline = self.best
-        for option in plans.OPTIONS:
-            if option is not plans.HEAP and (plan := self._candidate(option)):
+        for option in options:
+            if option.is_permanent:
+                continue
+            base = self._base_for(option)
+            plan = base.adding(option, outlook.replaced[option.name])
+            if reason := self._why_not(option, base, plan):
+                self.not_tried[option.name] = reason
+            else:
                 yield from self._try(plan, option)
         # Each winner was lucky by a little, and that adds up. The figure that is announced gets a race of its own.
         if len(self._winners) - self._winners.index(baseline) > 2:
@@ -104,22 +128,21 @@ class Search:
             self._speeds |= {plan: base * (speed / base) ** power for plan, speed in faster.items()}
         self._speeds[self.best] = base * gain
 
-    def _measure_baseline(self) -> Steps:
-        """The heap cannot take turns, so it is compared with the steps before it."""
+    def _measure_baseline(self, permanent: list[Option]) -> Steps:
+        """An option that cannot be undone cannot take turns, so it is compared with the steps before it."""
         yield from self._step(Plan())  # the optimizer's state has only just been built
         for _ in range(_SETTLING_STEPS if self._steps_left >= _LONG_RUN else 0):
             yield from self._step(Plan())
         before = yield from self._time_alone(Plan())
         self.eager_seconds = statistics.median(self._sizes.at_usual_size(before))
-        if plans.HEAP.needs in self._traits:
-            plan = Plan().adding(plans.HEAP)
+        for option in permanent:
+            plan = self.best.adding(option)
             self._crown(plan, speed=1.0)
-            yield from self._step(plan)  # the heap is still growing
+            yield from self._step(plan)  # it is still taking effect
             after = yield from self._time_alone(plan)
             self.eager_seconds = statistics.median(self._sizes.at_usual_size(before))
             self._speeds[plan] = self.eager_seconds / statistics.median(self._sizes.at_usual_size(after))
-        if Trait.CPU not in self._traits or self._step_seconds() < _SHORT_STEP:
-            self._traits |= Trait.BOUND_BY_HOST
+        self._host_matters = not self._outlook.on_cpu or self._step_seconds() < _SHORT_STEP
 
     def _time_alone(self, plan: Plan) -> Generator[Plan, Sample, list[Sample]]:
         samples = []
@@ -129,26 +152,25 @@ class Search:
             samples.append(sample)
         return samples
 
-    def _candidate(self, option: Option) -> Plan | None:
-        """The plan that would try this option, if that is worth doing."""
+    def _base_for(self, option: Option) -> Plan:
+        """A compiled plan that has lost may yet win with another selector or a refinement."""
         compiled = [plan for plan in self._speeds if plan.compiles and plan not in self._faults]
-        if option.needs not in self._traits or (option.refines and not compiled):
-            return None
-        base = self.best
-        if compiled and not base.compiles and (option.refines or option.selector):
-            base = max(compiled, key=self._speeds.__getitem__)
-        plan = base.adding(option)
-        if option is plans.WHOLE_STEP and Trait.ONE_BACKWARD not in self._traits:
-            plan = plan.without(plans.CHANNELS_LAST)  # a call that runs again eagerly would lay its masks out otherwise
+        if compiled and not self.best.compiles and (option.refines or option.selector):
+            return max(compiled, key=self._speeds.__getitem__)
+        return self.best
+
+    def _why_not(self, option: Option, base: Plan, plan: Plan) -> str | None:
+        if option.refines and not plan.compiles:
+            return "no compiled plan has run"
+        if option.shortens == "host" and not self._host_matters:
+            return "Python takes too little of the step"
         if option.inductor and base.compiles and plan.inductor_options == base.inductor_options:
-            return None
+            return "the plan has that setting already"
         guess = self._guess(plan, option)
-        if not self._budget.can_repay(guess, self._step_seconds(), self._steps_left) and option is not plans.FUSED:
-            self.unpaid.append(option.name)
-        elif not self._budget.has_room(guess, self._step_seconds()) or self.steps > _LAST_START:
-            self.untried.append(option.name)
-        else:
-            return plan
+        if not option.is_free and not self._budget.can_repay(guess, self._step_seconds(), self._steps_left):
+            return UNPAID
+        if not self._budget.has_room(guess, self._step_seconds()) or self.steps > _LAST_START:
+            return NO_ROOM
         return None
 
     def _try(self, plan: Plan, option: Option) -> Steps:
@@ -203,10 +225,8 @@ class Search:
         self.best = self._winners[-1]
 
     def _guess(self, plan: Plan, option: Option) -> float:
-        if not plan.compiles:
-            return 0.0
-        seconds = self._guesses.whole_step if plans.WHOLE_STEP in plan.options else self._guesses.blocks
-        return option.compile_cost * seconds
+        of_modules, of_step = self._outlook.guesses
+        return plan.compiles * option.compile_cost * (of_step if plan.selector == STEP else of_modules)
 
     def _step_seconds(self) -> float:
         return (self.eager_seconds or 0.0) / self.speedup

@@ -26,7 +26,7 @@ def _compiled_block_mask() -> Callable[..., BlockMask]:
 
 @dataclass
 class Tree:
-    """A batch of packed rows, as `lit_jit.data.batch.Batch` describes them. A window of 0 is no window."""
+    """A batch of packed rows, as `lit_jit.data.batch.PackedBatch` describes them. A window of 0 is no window."""
 
     ends: Tensor  # [rows, row length]
     positions: Tensor  # [rows, row length]

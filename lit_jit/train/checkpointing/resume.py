@@ -1,6 +1,5 @@
 """What a checkpoint needs beyond Lightning's own, so that a resumed run is the same run."""
 
-import dataclasses
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +14,12 @@ from typing_extensions import override
 from lit_jit import formats
 from lit_jit.data.order import refuse_changes
 from lit_jit.lightning_internals import callbacks_of, restart_loader, settle_resumed_loop
-from lit_jit.lm.causal_lm import CausalLM
-from lit_jit.lm.fingerprint import base_checksum
-from lit_jit.lm.lora import base_of, has_adapters
-from lit_jit.lm.objectives import CrossEntropy, Objective
-from lit_jit.lm.quantize import is_quantized
-from lit_jit.lm.sharding import is_sharded
-from lit_jit.optim import OptimSpec, settings_of
+from lit_jit.lm.objectives import CrossEntropy
+from lit_jit.optim import OptimSpec
 from lit_jit.train.checkpointing.files import newest_whole, read_checkpoint
 from lit_jit.train.errors import RunError
 from lit_jit.train.folder import Resume
+from lit_jit.train.trainee import described, trainee_of
 
 
 def fixed_settings(
@@ -38,28 +33,7 @@ def fixed_settings(
         "precision": trainer.precision,
         "gradient_clip_val": trainer.gradient_clip_val,
     }
-    if isinstance(model, CausalLM):
-        settings["model"] = base_of(model.model).name_or_path
-        if trainer.is_global_zero or is_sharded(model.model):  # the others need not read the whole of mapped files
-            settings[formats.BASE_CHECKSUM_KEY] = base_checksum(model.model, model.tokenizer, starts_anew)
-        settings["quantized"] = is_quantized(model.model)
-        settings["trained in bf16"] = model.trains_in_bf16()
-        settings["objective"] = _described(model.training_objective)
-        settings["lora"] = None
-        if has_adapters(model.model):
-            lora = model.model.active_peft_config
-            settings["lora"] = {key: getattr(lora, key, None) for key in ("r", "lora_alpha", "lora_dropout")}
-        optim = optim or model.optim_spec
-    return settings | settings_of(optim)
-
-
-def _described(objective: Objective) -> str:
-    """With the plain values among a dataclass's fields. Other attributes may be state that changes as it trains."""
-    fields: tuple = dataclasses.fields(objective) if dataclasses.is_dataclass(objective) else ()
-    values = {field.name: getattr(objective, field.name) for field in fields if field.init}
-    numbers = {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
-    texts = {name: value for name, value in values.items() if isinstance(value, str)}
-    return f"{type(objective).__name__}({', '.join(f'{name}={value}' for name, value in (numbers | texts).items())})"
+    return settings | trainee_of(model).fixed_settings(trainer, optim, starts_anew)
 
 
 @dataclass(frozen=True)
@@ -84,7 +58,7 @@ def find_resume_point(folder: Path, resume: Resume, settings: formats.Settings) 
     if checksum and checksum == settings[formats.BASE_CHECKSUM_KEY]:
         del saved["model"]  # the same weights may have moved
     if "lora" in saved:  # 0.2.0 had no other values of these
-        saved = {"quantized": False, "trained in bf16": False, "objective": _described(CrossEntropy())} | saved
+        saved = {"quantized": False, "trained in bf16": False, "objective": described(CrossEntropy())} | saved
     refuse_changes(saved, settings)
     rank_zero_info(f"Resuming from {path}, after step {checkpoint['global_step']}.")
     counts = checkpoint.get("callbacks", {}).get(formats.MONITOR_KEY, {})
@@ -140,11 +114,8 @@ def _had_stopped_early(trainer: Trainer) -> bool:
 
 def _random_state(device: torch.device) -> dict:
     kind, keys, *rest = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-    }
+    numpy_state = (kind, np.asarray(keys).tolist(), *rest)
+    state = {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state()}
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
     return state

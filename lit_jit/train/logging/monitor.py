@@ -86,9 +86,7 @@ class Monitor(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.restart_clock()
 
-    @override
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.restart_clock()
+    on_validation_end = on_train_epoch_start
 
     @override
     def on_before_optimizer_step(

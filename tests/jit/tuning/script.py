@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lit_jit import JitConfig, JitTransform
-from lit_jit.jit.tuning import stopwatch
+from lit_jit.jit.tuning import live
 from tests.helpers import trainer
 from tests.jit.zoo import CHEAP, Residual, Task, loader
 
@@ -30,7 +30,7 @@ class Clock(L.Callback):
         self.plans = []
 
     def setup(self, runner, module, stage):
-        self.patch = patch.object(stopwatch, "clock", lambda: self.now)
+        self.patch = patch.object(live, "clock", lambda: self.now)
         self.patch.start()
 
     def teardown(self, *args, **kwargs):

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from lit_jit import JitConfig, JitTransform
-from lit_jit.jit.tuning import dropout
-from lit_jit.jit.tuning.check import check_graph
+from lit_jit.jit.checks.comparison import check_graph
+from lit_jit.jit.tuning.options import fast_dropout
 from tests.helpers import assert_same_state
 from tests.jit.tuning.script import Images, outcomes, train, tuned
 from tests.jit.zoo import CHEAP, VECTORS, Task, own_warnings, stack
@@ -133,13 +133,13 @@ def test_a_wrong_fused_kernel_never_updates(monkeypatch):
 def test_fast_dropout_has_dropouts_distribution_and_follows_the_seed(rate):
     values = torch.ones(999, 1001)
     torch.manual_seed(0)
-    first, second = dropout.dropout(values, rate), dropout.dropout(values, rate)
+    first, second = fast_dropout.dropout(values, rate), fast_dropout.dropout(values, rate)
     error = 4 * (rate * (1 - rate) / values.numel()) ** 0.5
     assert (first == 0).float().mean() == pytest.approx(rate, abs=error)
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(rate**2, abs=error)
     assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
     torch.manual_seed(0)
-    assert torch.equal(dropout.dropout(values, rate), first)
+    assert torch.equal(fast_dropout.dropout(values, rate), first)
 
 
 @pytest.mark.parametrize(
@@ -152,11 +152,11 @@ def test_fast_dropout_has_dropouts_distribution_and_follows_the_seed(rate):
     ],
 )
 def test_attention_for_fast_dropout_is_torchs(options, monkeypatch):
-    monkeypatch.setattr(dropout, "dropout", lambda weights, rate: weights)
+    monkeypatch.setattr(fast_dropout, "dropout", lambda weights, rate: weights)
     torch.manual_seed(0)
     shapes = [(2, 4, 5, 8), *[(2, 2 if "enable_gqa" in options else 4, 7, 8)] * 2]
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    outputs = [attend(*inputs, **options) for attend in (dropout.attention, F.scaled_dot_product_attention)]
+    outputs = [attend(*inputs, **options) for attend in (fast_dropout.attention, F.scaled_dot_product_attention)]
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs))
 

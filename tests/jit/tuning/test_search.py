@@ -2,24 +2,29 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from lit_jit import JitConfig
-from lit_jit.jit.tuning.budget import Guesses
-from lit_jit.jit.tuning.plans import OPTIONS, Plan
+from lit_jit.jit.measure.user_code import UserCode
+from lit_jit.jit.tuning.options import all_options
+from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.race import Sample
-from lit_jit.jit.tuning.search import Search
-from lit_jit.jit.tuning.traits import Trait
+from lit_jit.jit.tuning.search import NO_ROOM, UNPAID, Outlook, Search
 
-ANY = ~Trait.OWN_SELECTION
-CPU = ANY & ~Trait.CUDA & ~Trait.CAN_USE_FLEX & ~Trait.CAN_USE_SDPA
+OPTIONS = all_options()
+ONE_BACKWARD = SimpleNamespace(model=SimpleNamespace(automatic_optimization=True), code=UserCode())
+REPLACED = {option.name: {o.name for o in OPTIONS if option.replaces(o, ONE_BACKWARD)} for option in OPTIONS}
+# The options that do not apply.
+ANY = ["selected modules"]
+CPU = [*ANY, "CUDA graphs", "autotuning", "flex attention", "dense attention"]
 
 
-def simulate(factors, traits=CPU, seconds=0.01, length=10**7, compile_seconds=10, machine=lambda step: (1, 1)):
+def simulate(factors, unfit=CPU, seconds=0.01, length=10**7, compile_seconds=10, machine=lambda step: (1, 1)):
     """`machine` gives a step's slowness and its batch's size."""
     search = Search()
-    steps = search.run(traits, Guesses(10, 10))
+    steps = search.run(Outlook(dict.fromkeys(unfit, "no"), REPLACED, (10, 10), on_cpu=True))
     plan = next(steps)
     seen = set()
     for step in range(length):
@@ -58,7 +63,7 @@ def test_it_ends_within_300_steps_however_noisy():
         simulate({}, ANY, compile_seconds=1, machine=lambda _: (rng.lognormvariate(0, 1), 1)) for _ in range(10)
     ]
     assert all(search.is_complete and search.steps < 300 for search in searches)
-    assert any(search.untried for search in searches)
+    assert any(NO_ROOM in search.not_tried.values() for search in searches)
 
 
 def test_a_refinement_can_rescue_a_compiled_plan_that_lost():
@@ -72,7 +77,8 @@ def test_a_run_is_never_much_slower_for_having_asked(length):
     search = simulate({}, seconds=0.3, length=length)
     whole = search.seconds + (length - search.steps) * 0.3
     assert whole <= 1.13 * length * 0.3
-    assert (search.compile_seconds > 0) == (length >= 1000) and bool(search.unpaid) == (20 < length < 3000)
+    assert (search.compile_seconds > 0) == (length >= 1000)
+    assert (UNPAID in search.not_tried.values()) == (20 < length < 3000)
 
 
 def test_compiling_stops_at_its_limit_but_the_first_compile_is_not_held_to_it():
@@ -85,7 +91,7 @@ def test_every_plan_is_found_again_by_its_name():
     for _ in range(200):
         plan = Plan.named(rng.choice(["blocks", "whole step"]))
         for option in rng.sample(OPTIONS, rng.randrange(6)):
-            plan = plan.adding(option)
+            plan = plan.adding(option, REPLACED[option.name])
         assert Plan.named(plan.name) == plan
 
 

@@ -16,7 +16,7 @@ from lit_jit import JitConfig, JitTransform
 from tests.helpers import assert_same_state, succeeds, trainer
 from tests.jit.test_verify import wrong_gradient
 from tests.jit.tuning.script import ALL_OF_THEM, EACH_WINS, IMAGES, Images, outcomes, train, tuned
-from tests.jit.zoo import GAN, VECTORS, WGAN, Recurrent, Task, loader, own_warnings, stack
+from tests.jit.zoo import CHEAP, GAN, VECTORS, WGAN, Recurrent, Task, loader, own_warnings, stack
 
 
 @pytest.mark.parametrize(
@@ -191,8 +191,8 @@ def test_the_users_own_fields_are_kept():
 
 
 def test_plain_callback_times_nothing_and_leaves_the_optimizer_and_heap_alone(monkeypatch):
-    monkeypatch.setattr("lit_jit.jit.tuning.stopwatch.clock", pytest.fail)
-    monkeypatch.setattr("lit_jit.jit.tuning.aid.keep_freed_memory", pytest.fail)
+    monkeypatch.setattr("lit_jit.jit.tuning.live.clock", pytest.fail)
+    monkeypatch.setattr("lit_jit.jit.tuning.options.heap.keep_freed_memory", pytest.fail)
     monkeypatch.setattr(torch, "_fused_sgd_", pytest.fail)
     transform = JitTransform(JitConfig(torch_kwargs={"backend": "aot_eager"}))
     train(transform, batches=20)
@@ -258,3 +258,15 @@ def test_the_report_does_not_keep_the_model():
     del clock, transform  # Lightning gives every callback the model's `log`
     gc.collect()
     assert block() is None and report.plan
+
+
+@pytest.mark.parametrize("earlier", ["fit", "validate"])
+def test_a_deterministic_fit_compiles_after_an_earlier_call_too(earlier):
+    transform = JitTransform(JitConfig(torch_kwargs=CHEAP), tune=True)
+    module = Task(stack())
+    try:
+        for call in (earlier, "fit"):
+            getattr(trainer(callbacks=[transform], deterministic=True), call)(module, loader([VECTORS] * 3))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert transform.report.compiled_steps == transform.report.steps >= 3

@@ -1,0 +1,1 @@
+"""From an example's text to token ids that fit a row."""

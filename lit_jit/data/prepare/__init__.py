@@ -1,0 +1,1 @@
+"""From sources to token tables and rows: splitting, tokenizing and the cache."""

@@ -1,0 +1,68 @@
+"""Steers inductor past two kinds of slow code on a CPU.
+
+For a ReLU it would save `output <= 0`, which takes one byte a value. But its vector code for storing and loading
+booleans can take ten times as long as a whole batch norm. So the output is saved, as in eager, and the backward pass
+compares it. We know of no upstream report. Remove this once the benchmark's ResNet is as fast without it.
+
+With several threads, inductor adds into indexed rows with atomic instructions, one number at a time. Graph networks
+spend most of their step there, so such a graph gets one thread. Upstream avoids the atomics for `scatter_add`
+(https://github.com/pytorch/pytorch/pull/108220). Remove this once the benchmark's GNN is as fast without it.
+"""
+
+import operator
+
+import torch
+from torch import Tensor
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import GraphModule, Node
+
+from lit_jit.jit.measure.sizes import elements
+
+aten = torch.ops.aten
+_ATOMIC_COST = 20  # of one atomic add, in numbers that a plain vectorised loop handles in that time
+_GATHERS = {"embedding", "gather", "index_select"}  # their backward scatters
+_SCATTERS = {"index_add", "scatter_add", "index_put"}
+
+
+class _CompareInBackward(CustomGraphPass):
+    """Runs on the joint graph, before it is split into forward and backward."""
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for node in graph.find_nodes(op="call_function", target=aten.le.Scalar):
+            if node.meta.get("partitioner_tag") == "is_backward" and _is_relu(node.all_input_nodes[0]):
+                node.meta["partitioner_tag"] = "must_be_in_backward"
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))
+
+
+def _is_relu(node: torch.fx.Node) -> bool:
+    while node.target is aten.alias.default:
+        node = node.all_input_nodes[0]
+    return node.target is aten.relu.default
+
+
+def relu_options() -> dict[str, CustomGraphPass]:
+    """Inductor's options for this. There is room for one such pass, and the user's own goes first."""
+    return {} if config.joint_custom_post_pass else {"joint_custom_post_pass": _CompareInBackward()}
+
+
+def is_faster_on_one_thread(graph: GraphModule) -> bool:
+    calls = [node for node in graph.graph.nodes if node.op.startswith("call")]
+    plain = sum(map(elements, calls))
+    atomic = _ATOMIC_COST * sum(map(_scattered, calls))
+    return atomic + plain > plain * torch.get_num_threads() > plain
+
+
+def _scattered(node: Node) -> int:
+    name = getattr(node.target, "__name__", str(node.target)).removesuffix("_")
+    if name in _SCATTERS:
+        return elements(node.all_input_nodes[-1])
+    picks_by_tensor = node.target is operator.getitem and sum(map(_is_tensor, node.all_input_nodes)) > 1
+    has_backward = _is_tensor(node) and node.meta["example_value"].requires_grad
+    return elements(node) if has_backward and (name in _GATHERS or picks_by_tensor) else 0
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), Tensor)

@@ -1,0 +1,103 @@
+"""`verify=True`: compares compiled code with eager on a real input, and times both, without disturbing the run."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from lit_jit.jit.checks.comparison import Comparison, Execute, of_graph, tensors_in
+from lit_jit.jit.compat import internals
+from lit_jit.jit.compat.entry import own_forward
+from lit_jit.jit.errors import CompileError, brief
+from lit_jit.jit.runtime.graph import CompiledGraph
+from lit_jit.jit.runtime.group import Group
+from lit_jit.jit.runtime.tracker import Tracker
+
+_MATCHES = "matches eager"
+
+
+def verify_once(group: Group, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> None:
+    """Check the group's first call, and its first call with gradients if that comes later."""
+    report = group.report
+    gradients = torch.is_grad_enabled()
+    if report.verify and (report.verify["gradients"] or not gradients):
+        return
+    report.verify = outcome = {"gradients": gradients, "result": _MATCHES}
+    if any(type(p) is not nn.Parameter for p in module.parameters()):
+        outcome["result"] = "not checked, because its parameters are sharded or not yet built"
+        return
+    comparison = Comparison(module, args, kwargs, _eager)
+    compiled = _through(group)
+    mismatch = None
+    with _unnoticed(group, comparison, outcome):
+        found = comparison.mismatch(compiled)
+        if found and comparison.random:
+            # Compilers may draw other random numbers than eager, so compare a second compile without dropout.
+            twin = Group(dataclasses.replace(group.config, dump_dir=None), report.kind, "verify", Tracker())
+            comparison.dropout = False
+            found = comparison.mismatch(_through(twin))
+            comparison.dropout = True
+            outcome["result"] = "matches eager with dropout off"
+            if found and comparison.random:
+                found = None
+                outcome["result"] = "not checked, because it draws random numbers even in eval mode"
+        mismatch = found
+        if not report.graphs:
+            outcome["result"] = "not checked, because it has no graph"
+        elif not mismatch:
+            outcome |= {"eager_seconds": comparison.seconds(_eager), "compiled_seconds": comparison.seconds(compiled)}
+    if mismatch:
+        outcome["result"] = mismatch
+        group.give_up(f"verify found a mismatch: {mismatch}")
+
+
+def verify_graph(group: Group, graph: CompiledGraph, inputs: Sequence[object]) -> bool:
+    """Check one graph of a step, which cannot itself be run again without logging or stepping an optimizer twice."""
+    outcome = group.report.verify or {"gradients": False, "result": _MATCHES}
+    group.report.verify = outcome
+    outcome["gradients"] |= torch.is_grad_enabled()
+    if any(type(value) not in (Tensor, nn.Parameter) for value in tensors_in(list(inputs))):
+        outcome["result"] = "not checked, because its parameters are sharded or of a tensor subclass"
+        return True
+    eager = of_graph(graph.source)
+    compiled = of_graph(graph.compiled)
+    comparison = Comparison(nn.Module(), tuple(inputs), {}, eager)
+    mismatch = None
+    with _unnoticed(group, comparison, outcome):
+        found = comparison.mismatch(compiled)
+        if found and comparison.random and not comparison.draws_alike:
+            outcome["result"] = "not checked, because it draws other random numbers than eager"
+        else:
+            mismatch = found
+        if not found and "calls_per_step" not in outcome:  # the graphs of its first batch make up one step
+            for name, execute in (("eager_seconds", eager), ("compiled_seconds", compiled)):
+                outcome[name] = outcome.get(name, 0.0) + comparison.seconds(execute)
+    if mismatch:
+        outcome["result"] = mismatch
+        group.give_up(f"verify found a mismatch: {mismatch}")
+    return not mismatch
+
+
+@contextmanager
+def _unnoticed(group: Group, comparison: Comparison, outcome: dict) -> Iterator[None]:
+    """Whatever happens inside, the run goes on as it would without `verify`."""
+    meter = group.tracker.meter
+    paused = meter.paused() if meter else nullcontext()
+    with group.counts.rehearsing():
+        try:
+            with comparison.forked_rng(), internals.outside_checkpoints(), paused:
+                yield
+        except CompileError:
+            raise
+        except Exception as error:
+            outcome["result"] = f"not checked, because it does not run on copies ({brief(error)})"
+
+
+def _eager(module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
+    return own_forward(module)(module, *args, **kwargs)
+
+
+def _through(group: Group) -> Execute:
+    return lambda module, args, kwargs: group.run(own_forward(module), module, args, kwargs)

@@ -1,0 +1,1 @@
+"""What the callback drives, batch by batch. The engine for `tune` is in `tuning/`."""

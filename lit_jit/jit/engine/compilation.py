@@ -1,0 +1,145 @@
+"""One list of configs at work on one LightningModule, batch by batch."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_info
+from torch import Tensor
+
+from lit_jit.formats import WIDENING_KEY
+from lit_jit.jit.backends.inductor import uses_cuda_graphs
+from lit_jit.jit.compat.canary import check_compiling
+from lit_jit.jit.config import JitConfig, backend_name
+from lit_jit.jit.engine.base import Engine
+from lit_jit.jit.engine.coverage import CoverageMonitor
+from lit_jit.jit.measure.sizes import batches_left, varying_length
+from lit_jit.jit.report import headline
+from lit_jit.jit.runtime import step
+from lit_jit.jit.runtime.tracker import Tracker
+from lit_jit.jit.selection.selection import Selection
+from lit_jit.jit.selection.widening import Widening
+
+
+class Compilation(Engine):
+    """The engine that compiles what the configs select. A tuner keeps one for each plan.
+
+    Attributes:
+        tracker: The state that its groups share.
+        selection: The modules and steps that it compiles.
+    """
+
+    def __init__(self, configs: Sequence[JitConfig], tracker: Tracker) -> None:
+        self.configs = configs
+        self.tracker = tracker
+        self.report = tracker.report
+        self.selection = Selection(configs, tracker)
+        self._coverage = CoverageMonitor(self.selection, tracker)
+        self._intercepted = ExitStack()
+        self._calls_before: dict[int, int] = {}
+        self._runs_before = 0
+        self._stage_is_new = True
+        self._introduced = False
+        self._announced = False
+        self._announced_training = False
+        self._cuda_graphs = False
+
+    @property
+    def runs_custom_ops(self) -> bool:
+        return all(backend_name(config) == "torch" for config in self.configs)
+
+    def save(self, checkpoint: dict) -> None:
+        if self.selection.widens:
+            checkpoint[WIDENING_KEY] = dataclasses.asdict(self.selection.widening)
+
+    def load(self, checkpoint: dict, trainer: Trainer) -> None:
+        if WIDENING_KEY in checkpoint:
+            self.selection.widening = Widening(**checkpoint[WIDENING_KEY])
+
+    def _install(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.configs:
+            check_compiling()
+        self.selection.refresh(trainer, pl_module)
+        self.selection.put_on(pl_module)
+        self._cuda_graphs = pl_module.device.type == "cuda" and any(map(uses_cuda_graphs, self.configs))
+
+    def start_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._install(trainer, pl_module)
+        self._stage_is_new = True
+
+    def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: object) -> None:
+        first = self._stage_is_new
+        if first:  # once more, now that every callback has had its turn to add adapters
+            self._install(trainer, pl_module)
+            self._stage_is_new = False
+            self._introduce(trainer)
+        if not self.configs:
+            return
+        # Only a stage's first batch is read, since that waits for a GPU. CUDA graphs need fixed shapes.
+        length = varying_length(batch) if first and not self._cuda_graphs else None
+        for group in self.selection.groups:
+            group.varying_length = length
+        if self._cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        self._calls_before = {id(module): sum(module.calls.values()) for module in self.report.modules}
+        self._runs_before = self.tracker.graph_runs
+        self.tracker.waiting = []
+        if trainer.training:
+            self._coverage.start_step(pl_module, trainer.global_step)
+        name = _step_name(trainer)
+        if name in self.selection.steps or self.tracker.meter is not None:
+            self._intercepted = step.intercept(trainer, name, self.selection.steps.get(name), self.tracker)
+
+    def add_loss(self, loss: Tensor) -> None:
+        if self.tracker.meter is not None:
+            self.tracker.meter.add_loss(loss)
+
+    def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._intercepted.close()
+        self.tracker.end_batch()
+        self.report.steps += trainer.training
+        if not self.configs:
+            return
+        for module in self.report.modules:
+            if module.verify and "eager_seconds" in module.verify and "calls_per_step" not in module.verify:
+                calls = sum(module.calls.values()) - self._calls_before.get(id(module), 0)
+                module.verify["calls_per_step"] = calls * trainer.accumulate_grad_batches
+        if trainer.training:
+            self.report.compiled_steps += self.tracker.graph_runs != self._runs_before
+            if self.tracker.meter is not None and self._coverage.end_step(pl_module, batches_left(trainer)):
+                self._install(trainer, pl_module)
+                return
+        # Only training has a coverage, so it gets its line even after that of an earlier `validate`.
+        is_due = not self._announced_training if trainer.training else not self._announced and trainer.state.fn != "fit"
+        if is_due and self.tracker.policy.is_talkative:
+            self._announced = True
+            self._announced_training |= trainer.training
+            rank_zero_info(headline(self.report))
+
+    def release(self) -> None:
+        self._intercepted.close()
+        self.tracker.end_batch()
+        self.tracker.meter = None
+
+    def end_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.configs:
+            self._coverage.warn_at_end(pl_module)
+
+    def let_go(self) -> None:
+        self.selection.let_go()
+
+    def _introduce(self, trainer: Trainer) -> None:
+        labels = [_step_name(trainer)] if self.selection.steps else [m.label for m in self.report.modules[:3]]
+        if labels and not self._introduced and self.tracker.policy.is_talkative:
+            self._introduced = True
+            rank_zero_info(f"JitTransform: compiling {'; '.join(labels)}. The first steps wait for the compiler.")
+
+
+def _step_name(trainer: Trainer) -> str:
+    if trainer.training:
+        return "training_step"
+    if trainer.testing:
+        return "test_step"
+    return "predict_step" if trainer.predicting else "validation_step"

@@ -1,0 +1,103 @@
+"""Decides what follows when compiling goes wrong: a note, a warning, withdrawing, dropping a plan, or stopping."""
+
+import enum
+import warnings
+from functools import partial
+from typing import TYPE_CHECKING
+
+from lit_jit.jit.config import JitConfig
+from lit_jit.jit.errors import CompileError
+
+if TYPE_CHECKING:
+    from lit_jit.jit.runtime.group import Group
+
+
+class Mode(enum.Enum):
+    FIXED = enum.auto()  # the user's configs, with no tuning
+    TRIAL = enum.auto()  # a plan that the search is trying. A fault drops the plan, and is worth no warning.
+    CHOSEN = enum.auto()  # the plan that a tuned run has settled on
+
+
+class Trouble(enum.Enum):
+    FAILURE = enum.auto()  # a compile failed, gave other results than eager, or reached the limit on recompiles
+    REPLAY = enum.auto()  # a call of a module's graph had to run again eagerly
+    STEP_REPLAY = enum.auto()  # the same in a step's graph
+    NO_GRAPH = enum.auto()  # the compiler declined, or there is nothing to compile
+    SHAPE_STORM = enum.auto()  # many recompiles, for new shapes
+    VALUE_STORM = enum.auto()  # the same, for anything else
+
+
+class _Do(enum.Flag):
+    NOTE = enum.auto()  # that some calls ran eagerly
+    WARN = enum.auto()
+    LIST = enum.auto()  # among the report's fallbacks
+    FAULT = enum.auto()  # which drops a plan that is on trial
+    STOP = enum.auto()  # under on_error="raise"
+    WITHDRAW = enum.auto()
+    WITHDRAW_AFTER_BATCH = enum.auto()  # an activation checkpoint's repeat must still find the graph
+    FALL_BACK = WARN | LIST | FAULT | STOP
+
+
+# What is done in a group that the user's selector named, and in one that "@auto" added.
+_RESPONSES = {
+    Trouble.FAILURE: (_Do.FALL_BACK, _Do.FAULT | _Do.WITHDRAW),
+    Trouble.REPLAY: (_Do.FALL_BACK, _Do.NOTE | _Do.WARN),
+    Trouble.STEP_REPLAY: (_Do.FALL_BACK, _Do.FAULT | _Do.WITHDRAW_AFTER_BATCH),  # its modules may not have the trouble
+    Trouble.NO_GRAPH: (_Do.LIST | _Do.WARN, _Do.WITHDRAW),
+    Trouble.SHAPE_STORM: (_Do.WARN, _Do.WARN),
+    Trouble.VALUE_STORM: (_Do.WARN, _Do.WITHDRAW),
+}
+
+
+class FailurePolicy:
+    """Answers every trouble of one compilation.
+
+    Attributes:
+        faults: Why compiled code had to give way to eager code.
+        warned: The causes that have had their warning.
+    """
+
+    def __init__(self, mode: Mode = Mode.FIXED) -> None:
+        self.mode = mode
+        self.faults: list[str] = []
+        self.warned: set[str] = set()
+
+    @property
+    def is_talkative(self) -> bool:
+        """Whether the user hears what is compiled and how much. A tuner measures the speed, and speaks for itself."""
+        return self.mode is Mode.FIXED
+
+    @property
+    def survives_errors(self) -> bool:
+        """A plan that the user never asked for must not end their run, as when it runs out of memory."""
+        return self.mode is Mode.TRIAL
+
+    def insists(self, config: JitConfig) -> bool:
+        return config.on_error == "raise" and self.mode is not Mode.TRIAL
+
+    def warn(self, cause: str, message: str) -> None:
+        """One cause, one warning."""
+        if cause not in self.warned and self.mode is not Mode.TRIAL:
+            self.warned.add(cause)
+            warnings.warn(f"JitTransform: {message}", stacklevel=2)
+
+    def respond(self, group: "Group", trouble: Trouble, reason: str, warning: str, cause: str) -> None:
+        """`reason` is for the report. `warning` follows the group's label, and is given once for each `cause`."""
+        response = _RESPONSES[trouble][group.widened]
+        if _Do.FAULT in response and reason not in self.faults:
+            self.faults.append(reason)
+        if _Do.LIST in response and reason not in group.report.fallbacks:
+            group.report.fallbacks.append(reason)
+        if _Do.NOTE in response:
+            group.note(f"some calls ran eagerly, since {reason}")
+        if _Do.WITHDRAW in response:
+            group.withdraw(reason)
+        if _Do.WITHDRAW_AFTER_BATCH in response:
+            group.tracker.after_batch(partial(group.withdraw, reason))
+        if _Do.STOP in response and self.insists(group.config):
+            raise CompileError(
+                f"Compiling {group.report.label} failed: {reason}. "
+                "Select other modules or another backend, or set on_error='eager' to run this part uncompiled."
+            )
+        if _Do.WARN in response:
+            self.warn(cause, f"{group.report.label} {warning}")

@@ -1,0 +1,121 @@
+"""The counts of each group, and what all the groups of one compilation share."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch.fx import GraphModule
+
+from lit_jit.jit.measure.meter import Meter
+from lit_jit.jit.measure.user_code import UserCode
+from lit_jit.jit.report import JitReport, ModuleReport
+from lit_jit.jit.runtime.policy import FailurePolicy
+
+# Takes a graph, its compiled form and real inputs. Returns what is wrong, if anything is.
+Check = Callable[[GraphModule, Callable[..., object], Sequence[object]], str | None]
+
+
+class GroupCounts:
+    """The only writer of a group's calls, graphs, runs and compile time, here and in the group's report.
+
+    Attributes:
+        runs: Of the group's graphs.
+        rehearsed_runs: Those of them that a check made on copies.
+        odd_calls: Calls that had a graph to run, or could have had one, and ran eagerly.
+    """
+
+    def __init__(self, report: ModuleReport) -> None:
+        self.runs = 0
+        self.rehearsed_runs = 0
+        self.odd_calls = 0
+        self._report = report
+
+    def expect(self, names: Iterable[str]) -> None:
+        """Lists these modules before their first call, in place of any others that were never called."""
+        called = {name: count for name, count in self._report.calls.items() if count}
+        self._report.calls = called | {name: 0 for name in names if name not in called}
+
+    def add_call(self, name: str) -> None:
+        self._report.calls[name] = self._report.calls.get(name, 0) + 1
+
+    def add_eager_call(self) -> None:
+        self._report.eager_calls += 1
+
+    def add_odd_call(self) -> None:
+        self.odd_calls += 1
+
+    def add_run(self) -> None:
+        self.runs += 1
+
+    def add_graph(self) -> None:
+        self._report.graphs += 1
+
+    def take_back_graph(self) -> None:
+        """With its first run, in which the backend failed."""
+        self._report.graphs -= 1
+        self.runs -= 1
+
+    def add_compile_seconds(self, seconds: float) -> None:
+        self._report.compile_seconds += seconds
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """The time inside counts once, also where a backend adds its own share meanwhile."""
+        start = time.perf_counter() - self._report.compile_seconds
+        yield
+        self._report.compile_seconds = time.perf_counter() - start
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """The calls inside are not the run's own."""
+        runs = self.runs
+        eager_calls = self._report.eager_calls
+        yield
+        self.rehearsed_runs += self.runs - runs
+        self._report.eager_calls = eager_calls
+
+
+@dataclass
+class Tracker:
+    """The one object through which groups, their graphs and the engine reach each other's state."""
+
+    report: JitReport = field(default_factory=JitReport)
+    rank: int = 0
+    policy: FailurePolicy = field(default_factory=FailurePolicy)
+    counts: list[GroupCounts] = field(default_factory=list)  # of each group
+    meter: Meter | None = None  # while a training step is being measured
+    code: UserCode = field(default_factory=UserCode)  # of the model and the callbacks
+    waiting: list[Callable[[], None]] | None = None  # for the end of the batch, while one is running
+    # What a tuner's plan asks for each graph.
+    check: Check | None = None  # before its first run
+    rewrite: Callable[[GraphModule], GraphModule] = lambda graph: graph  # see `Plan.rewrite`
+    copies_outputs: bool = False
+
+    @property
+    def graph_runs(self) -> int:
+        return sum(counts.runs - counts.rehearsed_runs for counts in self.counts)
+
+    @property
+    def odd_calls(self) -> int:
+        return sum(counts.odd_calls for counts in self.counts)
+
+    def after_batch(self, action: Callable[[], None]) -> None:
+        if self.waiting is None:
+            action()
+        else:
+            self.waiting.append(action)
+
+    def end_batch(self) -> None:
+        actions = self.waiting or []
+        self.waiting = None
+        for action in actions:
+            action()
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+
+    def include(self, entry: ModuleReport) -> None:
+        if not any(entry is listed for listed in self.report.modules):
+            self.report.modules.append(entry)

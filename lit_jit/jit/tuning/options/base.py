@@ -1,0 +1,123 @@
+"""What an option declares about itself, and what it may know of the run. The search knows no option by name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from lightning.pytorch import Trainer
+from torch.fx import GraphModule
+
+from lit_jit.jit.compat import internals
+from lit_jit.jit.config import JitConfig, backend_name
+from lit_jit.jit.measure.user_code import read_user_code
+from lit_jit.lightning_internals import callbacks_of
+
+
+class RunFacts:
+    """What an option may look at in order to say whether it applies."""
+
+    def __init__(self, trainer: Trainer, configs: Sequence[JitConfig], batch: object, draws_random: bool) -> None:
+        self.trainer = trainer
+        self.model = trainer.lightning_module
+        self.configs = configs
+        self.batch = batch
+        self.draws_random = draws_random
+        self.code = read_user_code(self.model, callbacks_of(trainer))
+        self.selector = configs[0].module_selector if len(configs) == 1 else None
+
+
+class Need(NamedTuple):
+    """A condition without which an option is not worth a trial, and the reason to give where it fails."""
+
+    holds: Callable[[RunFacts], bool]
+    otherwise: str
+
+
+class RuntimeOption:
+    """The part of an option that needs no compiler, at work in one `fit`.
+
+    It acts only while a training batch runs, so that other code finds the model and optimizer as the user made them.
+    It checks itself against eager before it changes a result, and where that fails it sets `fault` and does nothing.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.fault: str | None = None
+
+    def applied(self, batch: object) -> AbstractContextManager[object]:
+        """Around one training batch."""
+        return nullcontext()
+
+    def leave(self) -> None:
+        """Undoes whatever had to last from one batch to the next."""
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """One change to the way in which a step runs. Each graph that it changes is checked against eager before it trains.
+
+    Attributes:
+        name: Its part of a plan's name. Checkpoints and users' scripts hold it.
+        order: Lower ones are tried first.
+        needs: When it applies, and why not.
+        shortens: The share of a step that it can shorten. `"host"` is Python's, which a long step on a CPU hides.
+        replaces: Whether it takes another option's place in a plan.
+        stands_down: Asked before each batch. Given a reason, the plan goes on without it and warns.
+        runtime: Builds the part of it that needs no compiler.
+        in_compiled_step: Whether that part is applied also where the whole step is compiled.
+        selector: Switches compiling on, in place of any other selector.
+        refines: Whether it changes the best compiled plan, and means nothing without one.
+        backend: The compiler to use, where the user's config names none.
+        inductor: Inductor's options.
+        rewrite: Changes each graph before it is compiled. The result is checked against the graph as it was.
+        redraws: Whether the rewrite draws other random numbers. The graph's eager form then gets it too, so that a
+            replay finds the same ones, and the check covers only the compiler.
+        copies_outputs: Whether each graph's outputs must be copied.
+        compile_cost: As a multiple of a usual compile.
+        is_free: Whether it is tried however short the run is.
+        is_permanent: Whether it cannot be undone. It is then timed against the steps before it, and always kept.
+        must_gain: The speed over the best plan that it must show, so that noise alone brings in nothing.
+    """
+
+    name: str
+    order: int
+    needs: Sequence[Need] = ()
+    shortens: Literal["step", "host"] = "step"
+    replaces: Callable[["Option", RunFacts], bool] = lambda other, run: False
+    stands_down: Callable[[Trainer], str | None] = lambda trainer: None
+    runtime: Callable[[Trainer], RuntimeOption] | None = None
+    in_compiled_step: bool = True
+    selector: str | None = None
+    refines: bool = False
+    backend: Literal["thunder"] | None = None
+    inductor: Mapping[str, object] = field(default_factory=dict)
+    rewrite: Callable[[GraphModule], None] | None = None
+    redraws: bool = False
+    copies_outputs: bool = False
+    compile_cost: float = 1.0
+    is_free: bool = False
+    is_permanent: bool = False
+    must_gain: float = 1.02
+
+    def why_not(self, run: RunFacts) -> str | None:
+        return next((need.otherwise for need in self.needs if not need.holds(run)), None)
+
+
+CPU = Need(lambda run: run.model.device.type == "cpu", "the run is not on a CPU")
+CUDA = Need(lambda run: run.model.device.type == "cuda", "the run is not on a CUDA device")
+RANDOM = Need(lambda run: run.draws_random, "the step draws no random numbers")
+# A second backward pass runs eagerly, and would need eager's random numbers.
+ONE_BACKWARD = Need(
+    lambda run: run.model.automatic_optimization and not run.code.takes_gradients,
+    "the step may take more than one backward pass",
+)
+DEFAULT_COMPILER = Need(
+    lambda run: not any(config.torch_kwargs or backend_name(config) != "torch" for config in run.configs),
+    "the config sets the compiler's options itself",
+)
+COMPILING = (
+    Need(lambda run: bool(run.configs), "compiling is switched off"),
+    Need(lambda run: not internals.compiled_by_user(run.model), "the model is compiled already"),
+    # Such a compiled call runs again eagerly, and in rare cases cannot.
+    Need(lambda run: not run.code.may_differentiate_twice, "the step may differentiate twice"),
+)

@@ -1,0 +1,54 @@
+"""The options that are nothing but a setting of the compiler."""
+
+from functools import partial
+from importlib.util import find_spec
+
+from lightning.pytorch import Trainer
+from torch import nn
+
+from lit_jit.jit.tuning.options.base import CUDA, DEFAULT_COMPILER, ONE_BACKWARD, RANDOM, Need, Option
+
+
+def _accumulates(trainer: Trainer) -> str | None:
+    is_accumulating = trainer.accumulate_grad_batches > 1
+    return "CUDA graphs cannot accumulate gradients, so they are off." if is_accumulating else None
+
+
+_NO_ACCUMULATION = Need(lambda run: not _accumulates(run.trainer), "the run accumulates gradients")
+_CONVOLUTIONS = Need(
+    lambda run: any(isinstance(part, nn.Conv2d | nn.ConvTranspose2d) for part in run.model.modules()),
+    "the model has no 2D convolution",
+)
+_BACKEND_OPEN = Need(lambda run: not any(config.use_torch for config in run.configs), "the config sets use_torch")
+_HAS_THUNDER = Need(lambda run: find_spec("thunder") is not None, "Thunder is not installed")
+
+_refinement = partial(Option, refines=True)
+_USUAL_NEEDS = (ONE_BACKWARD, DEFAULT_COMPILER)
+
+CUDA_GRAPHS = _refinement(
+    "CUDA graphs",
+    100,
+    (CUDA, _NO_ACCUMULATION, *_USUAL_NEEDS),
+    stands_down=_accumulates,
+    inductor={"triton.cudagraphs": True},
+    copies_outputs=True,  # the next replay overwrites them, and the user's code may keep one
+)
+CPP_WRAPPER = _refinement("C++ wrapper", 110, [DEFAULT_COMPILER], shortens="host", inductor={"cpp_wrapper": True})
+LAYOUTS = _refinement("inductor's layouts", 120, (_CONVOLUTIONS, *_USUAL_NEEDS), inductor={"layout_optimization": True})
+RANDOM_NUMBERS = _refinement(
+    "inductor's random numbers",
+    130,
+    (RANDOM, *_USUAL_NEEDS),
+    replaces=lambda other, run: other.redraws,
+    inductor={"fallback_random": False},
+)
+_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
+AUTOTUNING = _refinement("autotuning", 140, (CUDA, DEFAULT_COMPILER), inductor=_AUTOTUNE, compile_cost=4)
+THUNDER = _refinement(
+    "Thunder",
+    150,
+    (_HAS_THUNDER, _BACKEND_OPEN, *_USUAL_NEEDS),
+    replaces=lambda other, run: other.refines,
+    backend="thunder",
+    compile_cost=0.5,
+)

@@ -1,0 +1,166 @@
+"""Runs the user's own optimizer through torch's fused kernel.
+
+`fused` is set for the update alone. So Lightning unscales and clips as before, and no checkpoint holds the setting.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from lit_jit.jit.errors import brief
+from lit_jit.jit.tuning.options.base import Need, Option, RuntimeOption
+from lit_jit.tolerances import COMPILED, distance
+
+_FUSABLE = Need(
+    lambda run: any(map(can_fuse, run.trainer.optimizers)),
+    "only torch's own Adam, AdamW and SGD are fused, with 32-bit weights and no `fused` or `foreach`",
+)
+
+
+def can_fuse(optimizer: Optimizer) -> bool:
+    """A subclass may do anything in its step, and what the user has chosen stays."""
+    return type(optimizer) in (Adam, AdamW, SGD) and any(map(_is_open, optimizer.param_groups))
+
+
+def _is_open(group: dict) -> bool:
+    if group["fused"] is not None or group["foreach"] is not None or group["differentiable"] or group.get("capturable"):
+        return False
+    # The kernel would update 16-bit weights in another precision than the plain step does.
+    return all(type(p) is nn.Parameter and p.dtype in (torch.float32, torch.float64) for p in group["params"])
+
+
+class FusedOptimizer(RuntimeOption):
+    """Hooks each optimizer's step, and fuses the parameter groups whose tensors suit the kernel in that step."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self._optimizers = [optimizer for optimizer in trainer.optimizers if can_fuse(optimizer)]
+        if not self._optimizers:
+            self.fault = _FUSABLE.otherwise
+        self._is_on_device = trainer.strategy.root_device.type != "cpu"
+        self._checked: set[Optimizer] = set()
+        self._fused: list[dict] = []
+        self._plain: set[tuple[int, int, int]] = set()  # groups in which only a gradient can be unfit
+
+    @contextmanager
+    def applied(self, batch: object) -> Iterator[None]:
+        hooks = [optimizer.register_step_pre_hook(self._before_step) for optimizer in self._optimizers]
+        hooks += [optimizer.register_step_post_hook(lambda *_: self._unfuse()) for optimizer in self._optimizers]
+        try:
+            yield
+        finally:
+            self._unfuse()
+            for hook in hooks:
+                hook.remove()
+
+    def leave(self) -> None:
+        for optimizer in self._optimizers:
+            for group in filter(_is_open, optimizer.param_groups):
+                for parameter in group["params"]:
+                    _move_count(optimizer.state.get(parameter, {}), torch.device("cpu"))
+
+    def _before_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        """Lightning runs the whole step inside the optimizer's closure, and only then are there gradients."""
+        closure: Callable[[], object] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._fuse(optimizer)
+            return None
+
+        def then_fuse() -> object:
+            loss = closure()
+            self._fuse(optimizer)
+            return loss
+
+        return args[:1], kwargs | {"closure": then_fuse}
+
+    def _fuse(self, optimizer: Optimizer) -> None:
+        groups = [group for group in optimizer.param_groups if self._can_fuse_now(optimizer, group)]
+        if groups and optimizer not in self._checked:
+            self._checked.add(optimizer)
+            self.fault = self.fault or next(filter(None, (_difference(optimizer, group) for group in groups)), None)
+        for group in () if self.fault else groups:
+            group["fused"] = True
+            self._fused.append(group)
+            for parameter in group["params"] if self._is_on_device else ():
+                _move_count(optimizer.state.get(parameter, {}), parameter.device)
+
+    def _can_fuse_now(self, optimizer: Optimizer, group: dict) -> bool:
+        """The full test would take a twentieth of a small model's step."""
+        parameters = group["params"]
+        key = (id(group), len(parameters), len(optimizer.state))
+        if key in self._plain:
+            gradients = (parameter.grad for parameter in parameters)
+            return all(g is None or (g.layout == torch.strided and g.is_contiguous()) for g in gradients)
+        if not _is_open(group) or not _suits(optimizer, group):
+            return False
+        if all(parameter.grad is not None and parameter.is_contiguous() for parameter in parameters):
+            self._plain.add(key)
+        return True
+
+    def _unfuse(self) -> None:
+        while self._fused:
+            self._fused.pop()["fused"] = None
+
+
+def _suits(optimizer: Optimizer, group: dict) -> bool:
+    """Whether this one update can be fused. The kernel walks all tensors in memory order, and checks nothing."""
+    moment = "momentum_buffer" if isinstance(optimizer, SGD) else "exp_avg"
+    needs_moment = not isinstance(optimizer, SGD) or group["momentum"]
+    trained = [parameter for parameter in group["params"] if parameter.grad is not None]
+    for parameter in trained:
+        # The plain step builds the state, so that it is laid out as it would have been.
+        state = optimizer.state.get(parameter, {}).get(moment) if needs_moment else parameter
+        if state is None or parameter.grad.layout != torch.strided or not _in_one_order(parameter, state):
+            return False
+    return bool(trained)
+
+
+def _in_one_order(parameter: Tensor, state: Tensor) -> bool:
+    assert parameter.grad is not None
+    if parameter.is_contiguous():
+        return parameter.grad.is_contiguous() and state.is_contiguous()
+    is_dense = parameter.is_contiguous(memory_format=torch.channels_last)
+    return is_dense and parameter.stride() == parameter.grad.stride() == state.stride()
+
+
+def _move_count(state: dict, device: torch.device) -> None:
+    """The fused kernel wants the step count beside the parameter, and the plain one on the host."""
+    if "step" in state and state["step"].device != device:
+        state["step"] = state["step"].to(device)
+
+
+def _difference(optimizer: Optimizer, group: dict) -> str | None:
+    """Updates copies of the group's smallest matrix both ways."""
+    trained = (parameter for parameter in group["params"] if parameter.grad is not None)
+    parameter = min(trained, key=lambda p: (p.dim() < 2, p.numel()))
+    try:
+        plain = _updated(optimizer, group, parameter, fused=None)
+        fused = _updated(optimizer, group, parameter, fused=True)
+    except RuntimeError as error:
+        return f"it failed: {brief(error)}"
+    # Against the update's size. That of a tiny update is lost in the rounding of the weights.
+    rounding = 4 * torch.finfo(plain.dtype).eps * plain.norm()
+    size = float((plain - parameter.detach()).norm() + rounding / COMPILED.full)
+    if distance(fused, plain, size) > COMPILED.full and plain.isfinite().all():
+        return "its update differs from the plain optimizer's"
+    return None
+
+
+def _updated(optimizer: Optimizer, group: dict, parameter: Tensor, fused: bool | None) -> Tensor:
+    assert parameter.grad is not None
+    twin = nn.Parameter(parameter.detach().clone())
+    twin.grad = parameter.grad.clone()
+    other = type(optimizer)([group | {"params": [twin], "fused": fused}])  # type: ignore[call-arg]
+    other.state[twin] = copy.deepcopy(optimizer.state.get(parameter, {}))
+    _move_count(other.state[twin], twin.device if fused else torch.device("cpu"))
+    other.step()
+    return twin.detach()
+
+
+# It does less work whatever the model, so it stays unless it shows as slower.
+FUSED = Option("fused optimizer", 20, [_FUSABLE], runtime=FusedOptimizer, is_free=True, must_gain=0.97)

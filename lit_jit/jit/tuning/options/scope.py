@@ -1,0 +1,25 @@
+"""The options that switch compiling on, each for another part of the step. A plan has at most one."""
+
+from torch import nn
+
+from lit_jit.jit.selection.selectors import AUTO, STEP
+from lit_jit.jit.tuning.options.base import COMPILING, ONE_BACKWARD, Need, Option, RunFacts
+
+
+def _may_compile_step(run: RunFacts) -> bool:
+    is_sharded = any(type(parameter) is not nn.Parameter for parameter in run.model.parameters())
+    return run.selector == STEP or (run.selector == AUTO and not is_sharded)
+
+
+def _changes_masks(other: Option, run: RunFacts) -> bool:
+    """Under inductor's layouts, a call that runs again eagerly would lay its dropout masks out otherwise."""
+    return "layout_optimization" in other.inductor and not ONE_BACKWARD.holds(run)
+
+
+_BLOCKS_OPEN = Need(lambda run: run.selector in (AUTO, "@blocks"), "the config selects something else")
+_OWN_SELECTION = Need(lambda run: run.selector not in (AUTO, STEP, "@blocks"), "the config names no modules")
+_STEP_OPEN = Need(_may_compile_step, "the config selects something else, or the model is sharded")
+
+BLOCKS = Option("blocks", 40, (*COMPILING, _BLOCKS_OPEN), selector="@blocks")
+SELECTED = Option("selected modules", 50, (*COMPILING, _OWN_SELECTION), selector=AUTO)
+WHOLE_STEP = Option("whole step", 90, (*COMPILING, _STEP_OPEN), selector=STEP, replaces=_changes_masks)

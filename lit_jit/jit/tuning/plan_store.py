@@ -1,0 +1,98 @@
+"""Stores the chosen plan: in checkpoints, and in `cache_dir` for later runs of the same kind."""
+
+import dataclasses
+import hashlib
+import json
+import platform
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Trainer
+
+from lit_jit.atomic import write_text
+from lit_jit.jit.config import JitConfig
+from lit_jit.jit.errors import brief
+from lit_jit.jit.measure.sizes import batch_tensors
+from lit_jit.jit.selection import selectors
+from lit_jit.jit.tuning.plans import Plan
+
+_NOT_ABOUT_SPEED = ("cache_dir", "dump_dir", "on_error", "verify")
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    """A chosen plan in plain values, so that a checkpoint loads with `weights_only=True` and without lit_jit."""
+
+    plan: str
+    speedup: float | None
+    device: str  # its type
+    short_run: float | None = None  # the run's batches, if they were too few to repay every trial
+
+    @staticmethod
+    def read(stored: object) -> "StoredPlan | None":
+        """None for what this release cannot use, such as a later one's plan. The run then searches."""
+        with suppress(TypeError, ValueError, AttributeError):
+            choice = StoredPlan(**stored)  # type: ignore[arg-type]
+            Plan.named(choice.plan)
+            return choice
+        return None
+
+    def stored(self) -> dict[str, object]:
+        return dataclasses.asdict(self)
+
+
+def choice_file(trainer: Trainer, configs: Sequence[JitConfig], batch: object) -> Path | None:
+    folder = next((config.cache_dir for config in configs if config.cache_dir), None)
+    if folder is None:
+        return None
+    model = trainer.lightning_module
+    identity = [
+        selectors.structure(model),
+        [parameter.requires_grad for parameter in model.parameters()],
+        [(tensor.shape, tensor.dtype) for tensor in batch_tensors(batch)],
+        [type(optimizer) for optimizer in trainer.optimizers],
+        [trainer.precision, trainer.accumulate_grad_batches, trainer.world_size],
+        [{name: value for name, value in vars(c).items() if name not in _NOT_ABOUT_SPEED} for c in configs],
+        [torch.__version__, *map(_version, ("lit_jit", "lightning", "lightning-thunder"))],
+        _hardware(model.device),
+    ]
+    text = re.sub(r" at 0x\w+", "", repr(identity))  # an object's address differs from run to run
+    digest = hashlib.sha256(text.encode()).hexdigest()[:24]
+    return Path(folder).expanduser() / "plans" / f"{digest}.json"
+
+
+def recall(path: Path) -> StoredPlan | None:
+    with suppress(OSError, ValueError):
+        return StoredPlan.read(json.loads(path.read_bytes()))
+    return None
+
+
+def remember(path: Path, choice: StoredPlan) -> None:
+    try:
+        write_text(path, json.dumps(choice.stored()), has_other_writers=True)
+    except OSError as error:
+        reason = brief(error.__cause__)
+        warnings.warn(
+            f"JitTransform: cache_dir cannot be written, so the next run searches again: {reason}", stacklevel=2
+        )
+
+
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _hardware(device: torch.device) -> list[object]:
+    if device.type == "cuda":
+        return [torch.cuda.get_device_name(device)]
+    names = [platform.processor()]
+    with suppress(OSError):
+        names = re.findall(r"model name.*", Path("/proc/cpuinfo").read_text(encoding="utf-8"))[:1]
+    return [device.type, platform.machine(), names, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]

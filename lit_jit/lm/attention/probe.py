@@ -1,0 +1,251 @@
+"""Checks whether packed rows give a model's own logits, and refuses batches that were made without asking."""
+
+import copy
+import dataclasses
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
+
+from lit_jit.data.batch import Batch, is_packed
+from lit_jit.data.packing.batches import make_batch
+from lit_jit.data.prepare.store import StoredExample
+from lit_jit.lm.attention.kernels import sdpa_backends
+from lit_jit.lm.attention.tree import Tree
+from lit_jit.lm.errors import ModelError
+from lit_jit.lm.generation.decode import Decoder, Question, prefilled
+from lit_jit.lm.internals import attention_set_to, build_from_config, rotary_thresholds, takes_attention_functions
+from lit_jit.lm.lora import base_of
+from lit_jit.lm.loss.forward import packed_logits
+from lit_jit.lm.weights import sharding
+from lit_jit.lm.weights.added_tokens import embedding_rows
+from lit_jit.lm.weights.sharding import unsharded_kind
+from lit_jit.tolerances import PACKING, distance, rounds_fp32
+
+_USUAL_LENGTH = 12
+_LEAST_LENGTH = 4
+_COMPARED_TOKENS = 4
+_MOST_WEIGHTS_TIMES_TOKENS = 5e9  # about a second on two cores
+REACH = re.compile(r"window|chunk_size|floor_scale")  # settings that only show on an example longer than they are
+_WIDTH = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_ff")
+_VOCABULARY = 256
+_HEADS = 2
+_FIRST_REACH = 6
+
+
+@dataclass(frozen=True)
+class PackingSupport:
+    why_not: str | None = None  # None: packed rows are exact
+    windows: set[int] = field(default_factory=set)  # that the attention layers use
+    decodes: bool = False  # generation can share a cache between examples too
+
+
+def probe_length(config: PretrainedConfig, longest: int) -> int:
+    """Long enough to pass every window that the longest example passes."""
+    length = max([_USUAL_LENGTH, *(reach + 8 for reach in _reaches_within(config, longest).values())])
+    return max(min(length, longest), _LEAST_LENGTH)
+
+
+def probe(model: PreTrainedModel, length: int, is_ready: bool = True) -> PackingSupport:
+    """A model that is large, in 16 bits or less, or not `is_ready` to run has a miniature checked in its place."""
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        return PackingSupport("the auxiliary loss of a mixture of experts is taken over each example's own tokens")
+    if not takes_attention_functions(model):
+        return PackingSupport(f"{model.config.model_type} models do not take another attention function")
+    is_cheap = length * sum(weight.numel() for weight in model.parameters()) <= _MOST_WEIGHTS_TIMES_TOKENS
+    if not (is_ready and is_cheap and _is_wide(model)) and (support := _probe_miniature(model, length)):
+        return support
+    return _compare(model, length)
+
+
+def _probe_miniature(model: PreTrainedModel, length: int) -> PackingSupport | None:
+    """None for an architecture that does not survive being made small."""
+    try:
+        small = miniature(model, length)
+        with evaluating(small.model):
+            small.model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+    except Exception:
+        return None
+    support = _compare(small.model, probe_length(small.model.config, length))
+    return dataclasses.replace(support, windows={small.reaches.get(window, window) for window in support.windows})
+
+
+def _compare(model: PreTrainedModel, length: int) -> PackingSupport:
+    with evaluating(model):
+        try:
+            return _Comparison(model, length).run()
+        except Exception as error:  # whatever an unknown architecture does with inputs that it did not expect
+            reason = str(error).strip().partition("\n")[0][:200]
+            return PackingSupport(f"the model refuses packed rows ({reason})")
+
+
+def _is_wide(model: PreTrainedModel) -> bool:
+    return all(weight.dtype.itemsize >= 4 for weight in model.parameters())
+
+
+def is_rounded(model: PreTrainedModel) -> bool:
+    return not _is_wide(model) or rounds_fp32(model.device)
+
+
+@contextmanager
+def evaluating(model: PreTrainedModel) -> Iterator[None]:
+    """In the weights' own type, also where a step's autocast is on."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    device = "cpu" if model.device.type == "meta" else model.device.type  # meta: it is read from disk as it runs
+    try:
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+            torch.random.fork_rng([]),
+            torch.autocast(device, enabled=False),
+            sdpa_backends("sdpa", None),
+        ):
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+class _Comparison:
+    """Of three random sequences. The branch shares its first half and its row with a neighbour, and one is alone."""
+
+    def __init__(self, model: PreTrainedModel, length: int) -> None:
+        self._model = model
+        self._length = length
+        self._windows: set[int] = set()
+        vocab_size = embedding_rows(model)
+        self._neighbour, other, self._alone = np.random.default_rng(0).integers(
+            vocab_size, size=(3, length), dtype=np.int32
+        )
+        self._fork = length // 2
+        self._branch = np.concatenate([self._neighbour[: self._fork], other[self._fork :]])
+        # This sorts the branch second in its row, after the neighbour that it must not see.
+        self._neighbour[self._fork] = 0
+        self._branch[self._fork] = 1
+        self._tolerance = PACKING.of(is_rounded(model))
+
+    def run(self) -> PackingSupport:
+        actual = self._packed_logits(self._neighbour)
+        count = len(actual) // 2
+        own = [self._own_logits(self._branch), self._own_logits(self._alone)]
+        error = distance(actual, torch.cat([logits[-count - 1 : -1] for logits in own]))
+        if error > self._tolerance:
+            return PackingSupport(f"packed rows change this model's logits by {error:.1g} of their size")
+        # Untrained weights can hide a leak within the tolerance, but not from a change to the neighbour alone.
+        other_neighbour = np.concatenate([self._neighbour[: self._fork + 1], self._alone[self._fork + 1 :]])
+        if distance(self._packed_logits(other_neighbour), actual) > self._tolerance / 20:
+            return PackingSupport("examples in a packed row would see each other through a layer other than attention")
+        return PackingSupport(None, self._windows, self._decodes(torch.stack([logits[-1] for logits in own])))
+
+    def _packed_logits(self, neighbour: np.ndarray) -> Tensor:
+        """For the last few tokens of the branch, and then of the sequence that is alone."""
+        compared = np.arange(self._length) >= max(self._length - _COMPARED_TOKENS, self._fork + 1)
+        shared_row = [
+            StoredExample(neighbour, np.zeros(self._length, bool), 1.0, None),
+            StoredExample(self._branch, compared, 1.0, None),
+        ]
+        single_row = [StoredExample(self._alone, compared, 1.0, None)]
+        batch = move_data_to_device(
+            make_batch([shared_row, single_row], 2 * self._length, "shared"), self._model.device
+        )
+        tree = Tree(batch["ends"], batch["position_ids"], "sdpa", windows=self._windows)
+        return packed_logits(self._model, batch, tree)
+
+    def _own_logits(self, ids: np.ndarray) -> Tensor:
+        input_ids = torch.tensor(ids[None], device=self._model.device).long()
+        with attention_set_to(self._model, "eager"):  # SDPA drops soft caps
+            return self._model(input_ids=input_ids, use_cache=False).logits[0, -_COMPARED_TOKENS - 1 :]
+
+    def _decodes(self, expected: Tensor) -> bool:
+        try:
+            prompts = [self._branch[:-1].tolist(), self._alone[:-1].tolist()]
+            rows = prefilled(self._model, prompts, "sdpa", self._windows)
+            questions = {n: Question(prefill, slot, 2) for prefill, slots in rows for n, slot in slots.items()}
+            decoder = Decoder(self._model, [questions[0], questions[1]])
+            decoder.step([0, 1], decoder.last_tokens)
+            decoded = decoder.step([0, 1], [int(self._branch[-1]), int(self._alone[-1])])
+            return distance(decoded, expected) <= self._tolerance
+        except Exception:  # a cache of its own kind, which the model's `generate` knows
+            return False
+
+
+@dataclass(frozen=True)
+class Miniature:
+    """A model of the same architecture that is cheap to run, for the check of a large one."""
+
+    model: PreTrainedModel
+    reaches: dict[int, int]  # the real ones, by those that stand in for them
+
+
+def _reaches_within(config: PretrainedConfig, longest: int) -> dict[str, int]:
+    settings = config.get_text_config().to_dict().items()
+    found = {name: value for name, value in settings if REACH.search(name) and not name.endswith("layers")}
+    return {name: value for name, value in found.items() if type(value) is int and 0 < value < longest}
+
+
+def miniature(model: PreTrainedModel, longest: int) -> Miniature:
+    """It keeps every layer and the heads' size, since patterns of layers and rotary tables depend on those."""
+    whole = copy.deepcopy(model.config)
+    vars(whole).pop("quantization_config", None)
+    config = whole.get_text_config()
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    shares_keys = getattr(config, "num_key_value_heads", None) not in (None, config.num_attention_heads)
+    changes: dict[str, int | None] = {"num_attention_heads": _HEADS, "hidden_size": _HEADS * head_dim}
+    changes |= {"num_key_value_heads": 1 if shares_keys else _HEADS, "word_embed_proj_dim": _HEADS * head_dim}
+    changes |= {"vocab_size": _VOCABULARY, "pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
+    changes |= {name: 16 for name, value in config.to_dict().items() if _WIDTH.search(name) and type(value) is int}
+    real = {name: value for name, value in _reaches_within(whole, longest).items() if "pattern" not in name}
+    small = {value: min(value, _FIRST_REACH + rank) for rank, value in enumerate(sorted(set(real.values())))}
+    changes |= {name: small[value] for name, value in real.items()}
+    for name, value in changes.items():
+        if hasattr(config, name):
+            setattr(config, name, value)
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        built = build_from_config(unsharded_kind(base_of(model)), whole)
+    return Miniature(built, {stand_in: value for value, stand_in in small.items()})
+
+
+class PackingCheck:
+    """Tells the datamodule what a model can take, and probes it once for each length."""
+
+    def __init__(self) -> None:
+        self.support = PackingSupport("the model has not been checked")  # for the latest data
+        self._by_length: dict[int, PackingSupport] = {}
+
+    def why_not_packed(self, model: PreTrainedModel, longest: int, is_ready: bool = True) -> str | None:
+        length = probe_length(model.config, longest)
+        if length not in self._by_length:
+            self._by_length[length] = probe(model, length, is_ready and not sharding.is_sharded(model))
+            sharding.reshard(model)
+        self.support = self._by_length[length]
+        return self.support.why_not
+
+    def check_batch(self, model: PreTrainedModel, batch: Batch) -> None:
+        check_origin(batch)
+        if is_packed(batch):
+            if not self._by_length:  # loaders that were made without this model
+                self.why_not_packed(model, batch["ends"].shape[1])
+            if self.support.why_not:
+                raise ModelError(
+                    f"These rows are packed, but {self.support.why_not}. "
+                    "Pass the datamodule itself, or set packing='padded'."
+                )
+        for threshold in rotary_thresholds(model.config):
+            if batch["shortest"] <= threshold < batch["longest"]:
+                fix = "Pass the datamodule itself, not its loader."
+                if "pair_keys" in batch:
+                    fix = f"A pair's answers cannot end on either side of it, so set seq_length to {threshold}."
+                raise ModelError(f"This batch crosses the model's rotary threshold. {fix}")
+
+
+def check_origin(batch: Batch) -> None:
+    if not isinstance(batch, dict) or "sources" not in batch:
+        raise ModelError("CausalLM takes its batches from SFTDataModule or SquadDataModule. Use one of those.")

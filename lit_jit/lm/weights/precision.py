@@ -1,0 +1,182 @@
+"""The type in which each weight is kept, down to frozen weights in 4 bits through bitsandbytes."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.rank_zero import rank_zero_warn
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from lit_jit.errors import import_extra
+from lit_jit.heap import release_freed_memory
+from lit_jit.lm.errors import ModelError
+from lit_jit.lm.lora import LoRA, has_adapters
+from lit_jit.optim import rounds_at_random
+from lit_jit.swap import replaced
+
+_ROUTERS = ("gate", "router")  # of a model with experts: small, and their ties decide which experts run
+
+
+@dataclass(frozen=True)
+class WeightTypes:
+    """By default trained weights are fp32, because bf16 rounds small updates away. Adapters always are."""
+
+    trains_bf16: bool = False
+    frozen_bf16: bool = False
+    is_pending: bool = False  # the weights are still mapped from their files, in the type that those have
+
+    @staticmethod
+    def of(quantize: str | None, dtype: str | None) -> "WeightTypes":
+        if quantize not in (None, "nf4"):
+            raise ModelError(f"quantize is {quantize!r}. Use 'nf4', or None.")
+        if dtype not in (None, "fp32", "bf16"):
+            raise ModelError(f"dtype is {dtype!r}. Use 'bf16', or None for fp32.")
+        return WeightTypes(trains_bf16=dtype == "bf16", frozen_bf16=dtype == "bf16" or quantize is not None)
+
+    def for_lora(self, lora: LoRA | None) -> "WeightTypes":
+        return dataclasses.replace(self, frozen_bf16=self.frozen_bf16 or getattr(lora, "frozen_bf16", False))
+
+    def final(self, weight: nn.Parameter, model: PreTrainedModel) -> torch.dtype:
+        if is_packed(weight) or not weight.is_floating_point():
+            return weight.dtype
+        is_narrow = (self.trains_bf16 and not has_adapters(model)) if weight.requires_grad else self.frozen_bf16
+        if is_narrow:
+            return torch.bfloat16
+        widens = weight.dtype.itemsize < 4 and (weight.requires_grad or self.is_pending)
+        return torch.float32 if widens else weight.dtype
+
+    def apply(self, model: PreTrainedModel, unmaps: bool) -> None:
+        """With `unmaps`, no weight is left in a mapped file, whose pages the system may drop and read again."""
+        for weight in model.parameters():
+            dtype = self.final(weight, model)
+            if dtype != weight.dtype or (unmaps and weight.is_cpu and not is_packed(weight)):
+                weight.data = weight.data.to(dtype, copy=True)
+
+
+def check_updates(model: PreTrainedModel, trainer: Trainer) -> None:
+    is_narrow = any(weight.requires_grad and weight.dtype.itemsize < 4 for weight in model.parameters())
+    if is_narrow and not all(map(rounds_at_random, trainer.optimizers)):
+        rank_zero_warn(
+            f"The trained weights have 16 bits (precision={trainer.precision!r}), so small updates round to nothing "
+            "and are lost. Use precision='bf16-mixed', or dtype='bf16' with AdamW from lit_jit.optim, which rounds "
+            "stochastically."
+        )
+
+
+@contextmanager
+def seen_as_fp32(model: PreTrainedModel) -> Iterator[None]:
+    """While adapters are added to pending weights. PEFT would round their start to the type of the files."""
+    head = model.get_output_embeddings()  # its rows may be copied, for `train_tokens`
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear and layer is not head]
+    hidden = {layer.weight: layer.weight.data for layer in layers}
+    for weight in hidden:
+        weight.data = torch.zeros(()).expand(weight.shape)
+    try:
+        yield
+    finally:
+        for weight, values in hidden.items():
+            weight.data = values
+    for layer in model.modules():
+        for magnitude in getattr(layer, "lora_magnitude_vector", {}).values():  # DoRA starts at the rows' norms
+            if layer.weight in hidden:
+                magnitude.weight.data = layer.weight.detach().float().norm(dim=1)
+
+
+def is_packed(weight: Tensor) -> bool:
+    return type(weight).__name__ in ("Params4bit", "Int8Params")
+
+
+def is_quantized_layer(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("bitsandbytes.")
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(map(is_quantized_layer, model.modules()))
+
+
+def check_has_adapters(model: nn.Module) -> None:
+    if is_quantized(model) and not any(weight.requires_grad for weight in model.parameters()):
+        raise ModelError("A quantized model trains adapters only. Give peft=lit_jit.LoRA(), or --lora.")
+
+
+def check_stored_kind(config: PretrainedConfig) -> bool:
+    """Whether the checkpoint is quantized already. Only a kind that can be trained through and undone passes."""
+    stored = getattr(config, "quantization_config", None)
+    if stored is None:
+        return False
+    method = (stored if isinstance(stored, dict) else stored.to_dict()).get("quant_method", "bitsandbytes")
+    if method != "bitsandbytes":
+        raise ModelError(
+            f"This checkpoint is quantized with {getattr(method, 'value', method)}, which cannot be trained through "
+            "and merged. Use a bitsandbytes checkpoint, or the unquantized one with quantize='nf4'."
+        )
+    import_extra("bitsandbytes", "A quantized checkpoint", ModelError)
+    return True
+
+
+def quantize_layers(model: PreTrainedModel) -> None:
+    """One layer at a time, so that a model whose weights are mapped from its files is never whole in memory."""
+    bnb = import_extra("bitsandbytes", "quantize='nf4'", ModelError)
+    device = working_device()
+    head = model.get_output_embeddings()
+    kinds = (nn.Linear, Conv1D)
+    names = [name for name, layer in model.named_modules() if type(layer) in kinds and layer is not head]
+    for name in (name for name in names if name.rpartition(".")[2] not in _ROUTERS):
+        layer = model.get_submodule(name)
+        weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach()
+        options = {"quant_type": "nf4", "compress_statistics": True}
+        packed = bnb.nn.Linear4bit(weight.shape[1], weight.shape[0], bias=False, device="meta", **options)
+        values = weight.to(torch.bfloat16).contiguous()
+        packed.weight = bnb.nn.Params4bit(values, requires_grad=False, module=packed, **options).to(device)
+        packed.bias = layer.bias
+        model.set_submodule(name, packed)
+    release_freed_memory()
+    model.is_loaded_in_4bit = True  # PEFT chooses its layers by this
+
+
+def settle(model: PreTrainedModel) -> None:
+    """For a model with quantized layers, wherever they came from."""
+    has_bf16 = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    for layer in filter(is_quantized_layer, model.modules()):
+        layer.compute_dtype = torch.bfloat16 if has_bf16 else torch.float16
+        layer.quant_state = getattr(layer.weight, "quant_state", None)
+        layer.compute_type_is_set = True
+        layer.support_avx512bf16_for_cpu = False  # or validation would repack the weights into a form with no backward
+
+
+def working_device() -> torch.device:
+    """Quantizing is far quicker on a GPU. This rank's is where the Trainer would move the weights anyway."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+    return torch.device("cuda", rank % torch.cuda.device_count())
+
+
+def dequantized(layer: nn.Module) -> Tensor:
+    """The values that the layer computes with, as [outputs, inputs]."""
+    from peft.utils.integrations import dequantize_module_weight
+
+    return dequantize_module_weight(layer)
+
+
+def traceable_dora(model: nn.Module) -> AbstractContextManager:
+    """DoRA reads each base weight through a function of PEFT's that a compiler cannot follow."""
+    if not getattr(getattr(model, "active_peft_config", None), "use_dora", False):
+        return nullcontext()
+    from peft.tuners.lora import dora
+
+    return replaced(dora, "dequantize_module_weight", _weight_of)
+
+
+def _weight_of(layer: nn.Linear) -> Tensor:
+    if getattr(layer, "quant_state", None) is not None:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(layer.weight, layer.quant_state)
+    return dequantized(layer) if hasattr(layer, "state") else layer.weight  # 8-bit layers have a state
