@@ -86,7 +86,12 @@ def break_the_direct_way(monkeypatch):
     monkeypatch.setattr("lit_jit.jit.runtime.backward.direct.Direct.backward", lambda self, node, *_: node.boxed_call)
 
 
+def add_an_argument(monkeypatch):
+    monkeypatch.setattr(torch.nn.modules.module, "_has_any_global_hook", lambda kind: False)
+
+
 CHANGES = {
+    "kind": add_an_argument,
     "boxed_call": break_the_direct_way,
     "_get_sequence_nr": remove_a_name_of_torch,
     "total_batch_idx": remove_a_name_of_lightning,

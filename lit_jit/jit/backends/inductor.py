@@ -27,7 +27,7 @@ _CPU_DEFAULTS = {
 class TorchBackend(Backend):
     def __init__(self, config: JitConfig, sink: Sink) -> None:
         super().__init__(config, sink)
-        self._compiler = _compiler(config.torch_kwargs)
+        self._compiler = compiler_for(config.torch_kwargs)
         self.name = self._compiler.compiler_name
         self.dynamo_options = {
             name: value for name, value in config.torch_kwargs.items() if name not in _FOR_THE_COMPILER
@@ -42,7 +42,7 @@ class TorchBackend(Backend):
                 f"torch_kwargs has {unknown[0]!r}, but torch.compile takes {', '.join(sorted(known))}."
             )
         try:
-            _compiler(config.torch_kwargs)
+            compiler_for(config.torch_kwargs)
         except RuntimeError as error:
             raise JitConfigError(f"torch.compile refuses torch_kwargs={config.torch_kwargs}: {brief(error)}") from None
 
@@ -51,7 +51,7 @@ class TorchBackend(Backend):
             raise NotImplementedError("before torch 2.13 it truncates min() and max() of a changing Python float")
         compiler = self._compiler
         if self.name == "inductor" and all(value.is_cpu for value in inputs if isinstance(value, torch.Tensor)):
-            compiler = _compiler(self.config.torch_kwargs)
+            compiler = compiler_for(self.config.torch_kwargs)
             threads = {"cpp.threads": 1} if is_faster_on_one_thread(graph) else {}
             compiler.config = _CPU_DEFAULTS | relu_options() | threads | compiler.config
         with self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext():
@@ -74,7 +74,7 @@ def _clamps_a_float(node: torch.fx.Node) -> bool:
     return node.target in (torch.sym_min, torch.sym_max) and isinstance(node.meta.get("example_value"), torch.SymFloat)
 
 
-def _compiler(kwargs: dict) -> torch._TorchCompileInductorWrapper:
+def compiler_for(kwargs: dict) -> torch._TorchCompileInductorWrapper:
     """The object that torch.compile would call. It has no public name, and we must wrap it to count graphs."""
     backend, mode, options, dynamic = (kwargs.get(key) for key in ("backend", "mode", "options", "dynamic"))
     if backend in (None, "inductor"):

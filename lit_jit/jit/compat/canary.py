@@ -1,16 +1,16 @@
-"""Compiles and differentiates a tiny function the way a model's code will be, before that code depends on it."""
+"""Compiles and differentiates a tiny module the way a model's code will be, before that code depends on it."""
 
 from functools import cache
 
 import torch
-from torch import nn
 
-from lit_jit.jit.compat.entry import canary_forward
+from lit_jit.jit.compat.entry import Canary
 from lit_jit.jit.compat.internals import without_modes
 from lit_jit.jit.compat.support import Unsupported
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.measure.meter import Meter
 from lit_jit.jit.runtime.group import Group
+from lit_jit.jit.runtime.install import install
 from lit_jit.jit.runtime.policy import FailurePolicy, Mode
 from lit_jit.jit.runtime.tracker import Tracker
 
@@ -27,14 +27,15 @@ def check_compiling() -> None:
 
 def _compile_and_differentiate() -> None:
     """Two calls, because the first takes a fork and the second the direct way."""
-    module = nn.Module()
+    module = Canary()
     meter = Meter(module)
     tracker = Tracker(policy=FailurePolicy(Mode.TRIAL), meter=meter)
     group = Group(JitConfig(torch_kwargs={"backend": "aot_eager"}), "canary", "canary", tracker)
+    group.rules.is_step = True  # a step's settings include a module's
+    install(module, "canary", group)
     values = torch.tensor([1.0, 2.0], device="cpu", requires_grad=True)
     with meter.watching(), torch._dynamo.error_on_graph_break(False):  # noqa: SLF001  (the user may set it)
-        squares = [group.run(canary_forward, module, (values,), {}) for _ in range(2)]
-    loss = torch.stack(squares).sum()  # type: ignore[arg-type]
+        loss = (module(values) + module(values)).sum()
     meter.add_loss(loss)
     (gradient,) = torch.autograd.grad(loss, values)
     if tracker.policy.faults or gradient.tolist() != [4.0, 8.0]:

@@ -27,7 +27,7 @@ def call_function(module: nn.Module, function: Forward, /, *args: object, **kwar
     return function(*args, **kwargs)
 
 
-def canary_forward(module: nn.Module, values: Tensor) -> Tensor:
-    """Its break makes Dynamo keep a record of that too."""
-    torch._dynamo.graph_break()  # noqa: SLF001
-    return values * values
+class Canary(nn.Module):
+    def forward(self, values: Tensor) -> Tensor:
+        torch._dynamo.graph_break()  # noqa: SLF001  (so that Dynamo keeps a record of a break too)
+        return values * values

@@ -57,6 +57,11 @@ _STEP_SETTINGS = {
 # An older torch finds no cached graph while coverage is being measured, and would compile each block again.
 _MODES_FAIL_GUARDS = torch.__version__ < "2.13"
 _serial = itertools.count()
+# For this call alone. Dynamo's own verdict would stick to the code, for every later model too.
+_EAGER, _EAGER_WITH_CALLEES = (
+    ConvertFrameReturn(frame_exec_strategy=_FrameExecStrategy(_FrameAction.SKIP, callees), apply_to_code=False)
+    for callees in (_FrameAction.DEFAULT, _FrameAction.SKIP)
+)
 
 
 @dataclass
@@ -102,27 +107,28 @@ class FrameCompiler:
     def __call__(self, frame: "DynamoFrameType", cache_entry: object, frame_state: object) -> ConvertFrameReturn:
         code = frame.f_code
         if self._is_off_limits(code):
-            return _run_eagerly(with_callees=True)
+            return _EAGER_WITH_CALLEES
         # A frame that cannot be traced for evaluation may well be traced for training.
         key = (code, torch.is_grad_enabled())
         if key in self._declined:
             return self._declined[key]
         if internals.obstacle(tree_leaves(dict(frame.f_locals))):
-            return _run_eagerly()
+            return _EAGER
         if known := self._known_graph(frame):
             return known
         history = self.history
         if code in self.rules.untraceable:
             history.add_break(f"{code.co_name} runs eagerly, since {self.rules.untraceable[code]}", code)
-            return self._declined.setdefault(key, _run_eagerly(with_callees=True))
+            return self._declined.setdefault(key, _EAGER_WITH_CALLEES)
         if history.compiles[code] >= self.rules.limit or history.value_compiles[code] >= self.rules.value_limit:
             history.add_limit(code)
-            return self._declined.setdefault(key, _run_eagerly(with_callees=True))
+            return self._declined.setdefault(key, _EAGER_WITH_CALLEES)
         with convert_frame.compile_lock, self._settings(), history.watch(code) as attempt:
             result = self._torchdynamo_orig_backend(frame, cache_entry, frame_state)
         if attempt.was_made and result.guarded_code is None:
             # The modules that a step calls have graphs of their own to fall back on.
-            return self._declined.setdefault(key, _run_eagerly(with_callees=self.rules.is_step and attempt.failed))
+            is_whole = self.rules.is_step and attempt.failed
+            return self._declined.setdefault(key, _EAGER_WITH_CALLEES if is_whole else _EAGER)
         if _MODES_FAIL_GUARDS and result.guarded_code:
             self._compiled[code].append(result)
         return result
@@ -193,9 +199,3 @@ def _custom_forwards(base: type[torch.autograd.Function] = torch.autograd.Functi
         ):
             found.add(forward.__code__)
     return frozenset(found)
-
-
-def _run_eagerly(with_callees: bool = False) -> ConvertFrameReturn:
-    """For this call alone. Dynamo's own verdict would stick to the code, for every later model too."""
-    callees = _FrameAction.SKIP if with_callees else _FrameAction.DEFAULT
-    return ConvertFrameReturn(frame_exec_strategy=_FrameExecStrategy(_FrameAction.SKIP, callees), apply_to_code=False)

@@ -13,7 +13,6 @@ import lightning
 import torch
 from lightning.pytorch import Trainer
 
-from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import brief
 
 # Those that are looked up while training. Importing the engines finds the ones that are imported, and backends other
@@ -63,13 +62,15 @@ def check_names(trainer: Trainer | None) -> None:
         _look_up_names()
         if trainer is not None:
             attrgetter(*dotted(ON_THE_TRAINER))(trainer)
-    except (ImportError, AttributeError, TypeError) as error:
+    except Exception as error:  # whatever importing and constructing raise
         raise Unsupported(error) from error
 
 
 @cache
 def _look_up_names() -> None:
     import_module("lit_jit.jit.tuning.tuner")
-    import_module("lit_jit.jit.backends.inductor").TorchBackend.check(JitConfig())  # it calls a private constructor
+    plans = import_module("lit_jit.jit.tuning.plans")
+    options = plans.Plan(frozenset(plans.all_options())).inductor_options  # inductor refuses one that it lacks
+    import_module("lit_jit.jit.backends.inductor").compiler_for({"options": options}).compiler_name  # noqa: B018
     for name in dotted(NAMES):
         resolve_name(name)

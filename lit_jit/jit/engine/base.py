@@ -63,8 +63,7 @@ class Uncompiled(Engine):
         if any(config.on_error == "raise" for config in self._configs):
             raise CompileError(f"Nothing can be compiled: {self._reason}. {fix}")
         self._report.modules = [ModuleReport(type(pl_module).__name__, "none", fallbacks=[self._reason])]
-        self._report.plan = None
-        self._report.speedup = None
+        self._report.plan = self._report.speedup = None
         self._report.trials = []
         warnings.warn(f"JitTransform: everything runs eagerly, because {self._reason}. {fix}", stacklevel=2)
         self._reason = None

@@ -5,12 +5,14 @@ import sys
 import pytest
 
 from lit_jit.jit.tuning import options
+from lit_jit.jit.tuning.options.base import DEFAULT_COMPILER
 from tests.helpers import assert_same_state
 from tests.jit.tuning.script import outcomes, train, tuned
 
 FILE = """
 import torch
 
+from lit_jit.jit.measure.sizes import batch_tensors
 from lit_jit.jit.tuning.options.base import Need, Option
 
 
@@ -21,7 +23,7 @@ def scale_inputs(graph):
     graph.recompile()
 
 
-IMAGES = Need(lambda run: run.batch.dim() == DIMENSIONS, "the batch holds no images")
+IMAGES = Need(lambda run: batch_tensors(run.batch)[0].dim() == DIMENSIONS, "the batch holds no images")
 SCALED = Option("scaled inputs", 45, [IMAGES], refines=True, rewrite=scale_inputs)
 """
 WINS = {"blocks": 0.8, "scaled inputs": 0.5, "whole step": 9, "fused optimizer": 2, "channels_last": 2}
@@ -67,3 +69,12 @@ def test_it_is_left_out_where_its_need_fails(add_option):
     train(clock, transform)
     assert transform.report.plan == "blocks + heap kept"
     assert PLAN not in clock.plans
+
+
+def test_every_option_is_declared_so_that_it_takes_effect():
+    found = options.all_options()
+    assert len({option.name for option in found}) == len(found)
+    for option in found:
+        only_sets_inductor = option.inductor and not option.runtime
+        assert option.refines or not (option.rewrite or only_sets_inductor or option.backend), option.name
+        assert DEFAULT_COMPILER in option.needs or not only_sets_inductor, option.name
