@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from lit_jit.jit.backends.base import Backend, Sink
 from lit_jit.jit.backends.cpu import is_faster_on_one_thread, relu_options
+from lit_jit.jit.backends.floats import floats_kept_fresh
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import JitConfigError, brief
 
@@ -54,7 +55,8 @@ class TorchBackend(Backend):
             compiler = compiler_for(self.config.torch_kwargs)
             threads = {"cpp.threads": 1} if is_faster_on_one_thread(graph) else {}
             compiler.config = _CPU_DEFAULTS | relu_options() | threads | compiler.config
-        with self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext():
+        dumping = self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext()
+        with dumping, floats_kept_fresh(graph):
             return compiler(graph, inputs)
 
     def _dumping(self) -> AbstractContextManager:

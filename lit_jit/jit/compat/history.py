@@ -102,6 +102,7 @@ class History:
         attempt = Attempt()
         newest = utils.get_compilation_metrics()[-1:]
         known_breaks = len(utils.graph_break_reasons)
+        known_failures = len(utils.guard_failures.get(code, ()))
         try:
             with _quiet():
                 yield attempt
@@ -111,7 +112,8 @@ class History:
                 if newest and record is newest[0]:
                     break
                 if record.is_forward and record.co_name == code.co_name:
-                    self._read(_Record(*(getattr(record, name) for name in _Record._fields)), code, attempt)
+                    fields = _Record(*(getattr(record, name) for name in _Record._fields))
+                    self._read(fields, utils.guard_failures.get(code, [])[known_failures:], code, attempt)
             for reason in utils.graph_break_reasons[known_breaks:]:
                 stack = [(frame.filename, frame.lineno) for frame in reason.user_stack]
                 self._pending().breaks.append(_located(reason.reason, stack))
@@ -120,7 +122,7 @@ class History:
         self.events = self.events or Events()
         return self.events
 
-    def _read(self, record: _Record, code: types.CodeType, attempt: Attempt) -> None:
+    def _read(self, record: _Record, guards: list[str], code: types.CodeType, attempt: Attempt) -> None:
         events = self._pending()
         events.seconds += (record.duration_us or 0) / 1e6
         attempt.was_made = True
@@ -131,7 +133,10 @@ class History:
                 (events.failures if attempt.failed else events.breaks).append(_located(record.fail_reason, where))
             return
         if self.compiles[code]:
-            cause = _cause(record.recompile_reason, code)
+            # The record names what the last graph lacked. Another may have lacked nothing but a float's value.
+            causes = [_cause(guard, code) for guard in guards]
+            of_floats = [] if any(map(is_about_shapes, causes)) else list(filter(is_about_a_float, causes))
+            cause = of_floats[0] if of_floats else _cause(record.recompile_reason, code)
             self._last_cause[code] = cause
             self.value_compiles[code] += not is_about_shapes(cause)
             if record.graph_op_count:
@@ -175,6 +180,10 @@ def _located(reason: object, stack: Sequence[tuple[str | None, int | None]]) -> 
 
 def is_about_shapes(cause: str) -> bool:
     return bool(re.search(_SHAPES, cause))
+
+
+def is_about_a_float(cause: str) -> bool:
+    return bool(re.search(r"== -?\d+(\.\d|e-?\d)", cause))
 
 
 def about_recompile(cause: str) -> str:

@@ -28,6 +28,9 @@ from lit_jit.jit.runtime.tracker import GroupCounts, Tracker
 _LIMIT = 64
 # A short last batch in train and in eval mode, with and without input gradients, stays below this.
 _STORM = 8
+# A float that has caused a compile in so many steps, each soon after the last, will go on doing that.
+_RESTLESS_STEPS = 3
+_SOON = 10
 
 
 class Group:
@@ -57,6 +60,7 @@ class Group:
         tracker.counts.append(self.counts)
         self._cache = CodeCache.open(config.cache_dir) if config.cache_dir else None
         self.failures: list[str] = []
+        self._float_steps: list[int] = []  # the latest run of steps in which a float caused a compile
         self._graphs: weakref.WeakSet[CompiledGraph] = weakref.WeakSet()
 
         self._options = dict(self._backend.dynamo_options)
@@ -205,6 +209,8 @@ class Group:
             self._cache.publish()
         if events.recompiles and len(report.recompiles) >= _STORM * (1 + len(report.graph_breaks)):
             self._had_storm()
+        if any(map(history.is_about_a_float, events.recompiles)):
+            self._had_new_float()
 
         failures = self.failures + events.failures
         self.failures = []
@@ -214,6 +220,16 @@ class Group:
             self._fall_back(failure.removesuffix("."))
         if not ran_compiled and not self.counts.runs and not report.fallbacks and not self.eager:
             self._had_no_graph()
+
+    def _had_new_float(self) -> None:
+        """Equal blocks that each have their own value all compile in one step, and then never again."""
+        step = self.tracker.report.steps
+        if self._float_steps and step - self._float_steps[-1] > _SOON:
+            self._float_steps = []
+        if step not in self._float_steps:
+            self._float_steps.append(step)
+        if len(self._float_steps) >= _RESTLESS_STEPS:
+            self.rules.value_limit = 1
 
     def _had_storm(self) -> None:
         cause = self.report.recompiles[-1]
