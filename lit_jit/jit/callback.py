@@ -12,7 +12,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lit_jit.jit.compat.support import Unsupported, check_names
-from lit_jit.jit.config import JitConfig, backend_name, unused_options
+from lit_jit.jit.config import JitConfig, as_config, backend_name, unused_options
 from lit_jit.jit.engine.base import Engine, Uncompiled
 from lit_jit.jit.errors import JitConfigError
 from lit_jit.jit.report import JitReport, totals
@@ -23,7 +23,8 @@ class JitTransform(namespaces.Callback):
     """Compiles a LightningModule's training in place, and keeps a `report` of what really compiled.
 
     Args:
-        config: One `JitConfig`, or a list of them for different parts. `None` means `JitConfig()`.
+        config: One `JitConfig`, or a list of them for different parts. `None` means `JitConfig()`. Any mapping
+            of its arguments, such as Hydra's, can stand for one.
         tune: `True` times several plans on the run's own steps and keeps the fastest. A plan's name, as in
             `report.plan`, runs that plan with no search.
         log: Whether the report's totals go to the Trainer's loggers, as `jit/*`.
@@ -32,10 +33,9 @@ class JitTransform(namespaces.Callback):
     def __init__(
         self, config: JitConfig | list[JitConfig] | None = None, *, tune: bool | str | None = False, log: bool = True
     ) -> None:
-        self.config = JitConfig() if config is None else config
-        for item in self._given:
-            if not isinstance(item, JitConfig):
-                raise JitConfigError(f"JitTransform got {config!r}. Give it a JitConfig, or a list of them.")
+        given = JitConfig() if config is None else config
+        is_list = isinstance(given, Sequence) and not isinstance(given, str)
+        self.config = [as_config(item) for item in given] if is_list else as_config(given)  # type: ignore[union-attr]
         if not isinstance(tune, bool | str | None):
             raise JitConfigError(f"tune is {tune!r}. Use True, False, or the name in an earlier run's report.plan.")
         self.report = JitReport()

@@ -1,6 +1,7 @@
 """What to compile, and with which backend."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Mapping, MutableSequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,8 +51,31 @@ class JitConfig:
                 "for several parts give JitTransform a list of configs."
             )
         for name in ("torch_kwargs", "thunder_kwargs"):
-            if not isinstance(getattr(self, name), dict):
-                raise JitConfigError(f"{name} is {getattr(self, name)!r}. Give a dict of keyword arguments.")
+            value = getattr(self, name)
+            if not isinstance(value, Mapping):
+                raise JitConfigError(f"{name} is {value!r}. Give a dict of keyword arguments.")
+            setattr(self, name, _plain(value))
+
+
+def _plain(value: object) -> object:
+    """Hydra's containers are no dicts and lists, and torch takes only those."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, MutableSequence) else value
+
+
+def as_config(given: object) -> JitConfig:
+    """A mapping holds the arguments of one."""
+    if isinstance(given, JitConfig):
+        return given
+    if not isinstance(given, Mapping):
+        raise JitConfigError(
+            f"JitTransform got {given!r}. Give it a JitConfig, a dict of its arguments, or a list of them."
+        )
+    known = [item.name for item in fields(JitConfig)]
+    if unknown := [name for name in given if name not in known]:
+        raise JitConfigError(f"The config has {unknown[0]!r}, but JitConfig takes {', '.join(known)}.")
+    return JitConfig(**given)
 
 
 def backend_name(config: JitConfig) -> str | None:

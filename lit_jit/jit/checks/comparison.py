@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from lit_jit.jit.compat import internals
-from lit_jit.jit.compat.internals import tree_leaves, without_modes
+from lit_jit.jit.compat.internals import OperatorBase, TorchDispatchMode, tree_leaves, without_modes
 from lit_jit.jit.errors import brief
 from lit_jit.jit.random_state import RandomState
 from lit_jit.tolerances import COMPILED, distance, rounds_fp32
@@ -58,7 +58,9 @@ class Comparison:
     def mismatch(self, compiled: Execute, slack: Mapping[str, float] | None = None) -> str | None:
         """`slack` widens the tolerance for each result, as a share of its size."""
         before = RandomState([self.device])
-        with before.restored():
+        # A graph shows its collectives beforehand. A module shows them here, before any other run.
+        is_watched = torch.distributed.is_initialized() and type(self.original[0]) is not nn.Module
+        with before.restored(), _NoCollectives() if is_watched else nullcontext():
             expected = self._run(self.eager)[0]
             self.random = not before.is_current()
             after = RandomState([self.device])
@@ -180,8 +182,15 @@ def tensors_in(tree: object) -> list[Tensor]:
         if isinstance(leaf, Tensor):
             found.append(leaf)
         elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            found += tensors_in(vars(leaf))
+            found += tensors_in(attributes_of(leaf))
     return found
+
+
+def attributes_of(value: object) -> dict[str, object]:
+    """Those in `__slots__` too."""
+    state = object.__getstate__(value)
+    parts = state if isinstance(state, tuple) else [state]
+    return {name: item for part in parts if part for name, item in part.items()}
 
 
 def _clone(value: Value, copies: dict[int, object], change: Change | None) -> Value:
@@ -209,8 +218,11 @@ def _clone(value: Value, copies: dict[int, object], change: Change | None) -> Va
             mapping[key] = _clone(item, copies, change)
     elif _is_stateful(value):
         copies[id(value)] = twin = object.__new__(type(value))
-        vars(twin).update({key: _clone(item, copies, change) for key, item in vars(value).items()})
-        vars(twin).pop("_compiled_call_impl", None)
+        for name, item in attributes_of(value).items():
+            if name in getattr(value, "__dict__", ()):
+                vars(twin)[name] = None if name == "_compiled_call_impl" else _clone(item, copies, change)
+            else:
+                object.__setattr__(twin, name, _clone(item, copies, change))
     else:
         return value
     return cast(Value, copies[id(value)])
@@ -219,10 +231,10 @@ def _clone(value: Value, copies: dict[int, object], change: Change | None) -> Va
 def _is_stateful(value: object) -> bool:
     if isinstance(value, nn.Module):
         return not hasattr(type(value), "trainer")  # a reference back to the LightningModule is not part of the block
-    if isinstance(value, type) or not hasattr(value, "__dict__") or callable(value):
+    if callable(value) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):
         return False
     is_cache = hasattr(value, "update") and not hasattr(value, "to_dict")  # a config has both
-    return is_cache or bool(tensors_in(vars(value)))
+    return is_cache or bool(tensors_in(attributes_of(value)))
 
 
 def difference(comparison: Comparison, candidate: Execute, draws_may_differ: bool) -> str | None:
@@ -254,11 +266,26 @@ def check_graph(
 ) -> str | None:
     if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors_in(list(inputs))):
         return "it cannot be checked, since its inputs are sharded or of a tensor subclass"
-    if any(map(_is_collective, source.graph.nodes)):
+    if holds_a_collective(source):
         return "it cannot be checked on one rank alone, since it holds a collective"
     comparison = Comparison(nn.Module(), tuple(inputs), {}, of_graph(source))
     return difference(comparison, of_graph(compiled), draws_may_differ)
 
 
-def _is_collective(node: torch.fx.Node) -> bool:
-    return "c10d" in str(node.target)
+def holds_a_collective(graph: GraphModule) -> bool:
+    """Also in the body of a custom autograd function or a checkpoint."""
+    parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
+    return any("c10d" in str(node.target) for part in parts for node in part.graph.nodes)
+
+
+class _NoCollectives(TorchDispatchMode):
+    """Ranks check at different times, so a collective in a check would find no partner."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(
+        self, func: OperatorBase, types: object, args: tuple = (), kwargs: dict[str, object] | None = None
+    ) -> object:
+        if "c10d" in str(func):
+            raise RuntimeError("it holds a collective, so one rank alone cannot check it")
+        return func(*args, **(kwargs or {}))

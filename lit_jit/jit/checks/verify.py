@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from lit_jit.jit.checks.comparison import Comparison, Execute, of_graph, tensors_in
+from lit_jit.jit.checks.comparison import Comparison, Execute, holds_a_collective, of_graph, tensors_in
 from lit_jit.jit.compat import internals
 from lit_jit.jit.compat.entry import own_forward
 from lit_jit.jit.errors import CompileError, brief
@@ -60,6 +60,9 @@ def verify_graph(group: Group, graph: CompiledGraph, inputs: Sequence[object]) -
     outcome["gradients"] |= torch.is_grad_enabled()
     if any(type(value) not in (Tensor, nn.Parameter) for value in tensors_in(list(inputs))):
         outcome["result"] = "not checked, because its parameters are sharded or of a tensor subclass"
+        return True
+    if holds_a_collective(graph.source):
+        outcome["result"] = "not checked, because it holds a collective"
         return True
     eager = of_graph(graph.source)
     compiled = of_graph(graph.compiled)

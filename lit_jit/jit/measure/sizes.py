@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.fx import Node
 
-from lit_jit.jit.checks.comparison import tensors_in
+from lit_jit.jit.checks.comparison import attributes_of, tensors_in
 
 _UNKNOWN_EPOCH = 2_000  # batches, until a loader with no length has ended once
 # Collators round the longest row up to a multiple of 8 or 16. More padding than that on every row is a fixed length.
@@ -27,7 +27,7 @@ def elements(node: Node) -> int:
 
 def batch_tensors(batch: object) -> list[Tensor]:
     contents = dict(batch) if isinstance(batch, Mapping) else batch
-    return tensors_in(contents) or tensors_in(getattr(batch, "__dict__", None))
+    return tensors_in(contents) or tensors_in(attributes_of(batch))
 
 
 def batches_left(trainer: Trainer) -> float:

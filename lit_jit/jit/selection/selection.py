@@ -164,7 +164,7 @@ class Selection:
         compiled_by_user = [module for module in pl_module.modules() if internals.compiled_by_user(module)]
         if index is None or pl_module in compiled_by_user or (self.is_auto and compiled_by_user):
             return
-        for name in STEPS:
+        for name in (name for name in STEPS if callable(getattr(pl_module, name))):  # None switches a step off
             if name not in self._groups:
                 self._groups[name] = StepGroup(self._configs[index], pl_module, name, self._tracker, self.is_auto)
             group = self._groups[name]

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import platform
 import re
 import warnings
@@ -36,11 +37,12 @@ class StoredPlan:
 
     @staticmethod
     def read(stored: object) -> "StoredPlan | None":
-        """None for what this release cannot use, such as a later one's plan. The run then searches."""
+        """None for what is damaged, or is a later release's plan. The run then searches."""
         with suppress(TypeError, ValueError, AttributeError):
             choice = StoredPlan(**stored)  # type: ignore[arg-type]
             Plan.named(choice.plan)
-            return choice
+            if all(number is None or 0 < number < math.inf for number in (choice.speedup, choice.short_run)):
+                return choice
         return None
 
     def stored(self) -> dict[str, object]:
@@ -68,7 +70,7 @@ def choice_file(trainer: Trainer, configs: Sequence[JitConfig], batch: object) -
 
 
 def recall(path: Path) -> StoredPlan | None:
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, RecursionError):
         return StoredPlan.read(json.loads(path.read_bytes()))
     return None
 

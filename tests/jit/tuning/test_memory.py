@@ -1,5 +1,6 @@
 """A choice is made once."""
 
+import json
 import logging
 import shutil
 
@@ -101,3 +102,18 @@ def test_a_search_that_was_stopped_binds_neither_a_second_fit_nor_a_second_run(t
     for clock, transform in (first, tuned(cache_dir=tmp_path / "second", **NO_COMPILER)):
         train(clock, transform, build=lambda: module, batches=70)
         assert transform.report.plan == WINNER
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"short_run": "x"}, {"speedup": [2]}, {"plan": 3}, {"speedup": -1}, "[" * 10**5],
+    ids=lambda damage: str(damage)[:20],
+)
+def test_a_damaged_plan_means_a_new_search(tmp_path, damage):
+    train(*tuned(cache_dir=tmp_path), batches=2)
+    (path,) = tmp_path.glob("plans/*")
+    whole = json.loads(path.read_text()) | {"plan": "blocks"}
+    path.write_text(damage if isinstance(damage, str) else json.dumps(whole | damage))
+    clock, transform = tuned(cache_dir=tmp_path)
+    train(clock, transform, batches=2)
+    assert clock.plans == ["eager", "eager"]

@@ -1,6 +1,7 @@
 """Each option does what its name says, and stands down where it would be wrong."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -255,3 +256,57 @@ def test_rounding_in_a_deep_network_is_no_fault():
     with own_warnings() as warnings:
         train(JitTransform(tune="channels_last"), build=build, shape=(8, 16, 24, 24), batches=1)
     assert not warnings
+
+
+class Rounded(nn.Linear):
+    seen = None
+
+    def forward(self, x):
+        if self.seen != self.weight._version:
+            self.seen, self.rounded = self.weight._version, (self.weight.detach() * 64).round() / 64
+        return F.linear(x, self.rounded + (self.weight - self.weight.detach()), self.bias)
+
+
+def transpose_weight(weight, state):
+    weight.data = weight.data.T.contiguous().T
+
+
+def transpose_state(weight, state):
+    name = list(state[weight])[-1]
+    state[weight][name] = state[weight][name].T.contiguous().T
+
+
+def reset_state(weight, state):
+    state[weight] = {}
+
+
+@pytest.mark.parametrize("change", [lambda *_: None, transpose_weight, transpose_state, reset_state])
+@pytest.mark.parametrize("make", [partial(torch.optim.AdamW, lr=0.02), partial(torch.optim.SGD, lr=0.05, momentum=0.9)])
+def test_the_fused_optimizer_follows_changes_and_counts_its_writes(change, make):
+    class Changes(Task):
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step == 4:
+                change(self.model[0].weight, optimizer.state)
+
+        def configure_optimizers(self):
+            return make(self.parameters())
+
+    options = {"build": lambda: Changes(nn.Sequential(Rounded(8, 16), Rounded(16, 8))), "shape": VECTORS, "batches": 8}
+    with torch.profiler.profile() as profile:
+        module = train(JitTransform(tune="fused optimizer"), **options)
+    assert sum(event.name.startswith("aten::_fused_") for event in profile.events()) > 3
+    assert_same_state(module, train(**options), 1e-5)
+
+
+@pytest.mark.parametrize("frozen_from", [0, 3])
+def test_group_norm_behind_a_frozen_layer(frozen_from):
+    class Freezes(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.model[0].requires_grad_(batch_idx < frozen_from)
+
+    def build():
+        return Freezes(nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.ReLU(), nn.Conv2d(8, 2, 3)))
+
+    with pytest.warns(UserWarning, match="runs without 'channels_last'.*GroupNorm"):
+        module = train(JitTransform(tune="channels_last"), build=build, batches=5)
+    assert_same_state(module, train(build=build, batches=5))

@@ -5,7 +5,7 @@ other callbacks and checkpoints never meet another layout.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 from lightning.pytorch import Trainer
@@ -54,7 +54,10 @@ class ChannelsLast(RuntimeOption):
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
-        self._networks = {network: set[tuple]() for network in convolutional_networks(trainer.lightning_module)}
+        # What has been checked, for each network and each pattern of tensors that need gradients.
+        networks = convolutional_networks(trainer.lightning_module)
+        self._networks = {network: dict[tuple, set[tuple]]() for network in networks}
+        self._parameters = {network: list(network.parameters()) for network in self._networks}
         if not self._networks:
             self.fault = _NETWORK.otherwise
 
@@ -72,8 +75,9 @@ class ChannelsLast(RuntimeOption):
             images = [tensor for tensor in tensors_in([args, kwargs]) if _is_image(tensor)]
             if self.fault or not images or internals.stands_aside() or internals.obstacle():
                 return usual(*args, **kwargs)
-            checked = self._networks[network]
-            kind = (network.training, torch.is_grad_enabled(), *(image.shape for image in images))
+            trained = tuple(tensor.requires_grad for tensor in (*images, *self._parameters[network]))
+            checked = self._networks[network].setdefault((torch.is_grad_enabled(), trained), set())
+            kind = (network.training, *(image.shape for image in images))
             if kind not in checked and len(checked) < _MOST_CHECKS:
                 checked.add(kind)
                 self.fault = _check(network, args, kwargs)
@@ -121,14 +125,20 @@ def _in_channels_last(call: Callable[..., object], args: tuple, kwargs: dict[str
     return tree_map_only(Tensor, convert_back, output) if needs_converting else output
 
 
-class _NoCollectives(TorchDispatchMode):
-    """Ranks check at different times, so a collective in a check would find no partner."""
+class _NoFrozenGroupNorm(TorchDispatchMode):
+    """On a CPU, GroupNorm's backward crashes the process on a channels_last input that needs no gradient.
+
+    No check would survive that, so the eager pass, which comes first, looks out for it. We know of no upstream report.
+    Remove this once `test_group_norm_behind_a_frozen_layer` passes without it.
+    """
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: tuple = (), kwargs: dict[str, object] | None = None
     ) -> object:
-        if "c10d" in func.namespace:
-            raise RuntimeError("the network holds a collective, so one rank alone cannot check it")
+        if func is torch.ops.aten.native_group_norm.default and args[0].is_cpu and not args[0].requires_grad:
+            has_backward = any(weight is not None and weight.requires_grad for weight in args[1:3])
+            if has_backward and torch.is_grad_enabled():
+                raise RuntimeError("a GroupNorm gets an input with no gradient, which would crash in that layout")
         return func(*args, **(kwargs or {}))
 
 
@@ -142,7 +152,7 @@ def _check(network: nn.Module, args: tuple, kwargs: dict[str, object]) -> str | 
         return output
 
     def eager(twin: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
-        with _NoCollectives() if torch.distributed.is_initialized() else nullcontext():
+        with _NoFrozenGroupNorm():
             return note_layouts(twin, twin(*args, **kwargs))
 
     def converted(twin: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:

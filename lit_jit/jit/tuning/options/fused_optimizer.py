@@ -45,7 +45,6 @@ class FusedOptimizer(RuntimeOption):
         self._is_on_device = trainer.strategy.root_device.type != "cpu"
         self._checked: set[Optimizer] = set()
         self._fused: list[dict] = []
-        self._plain: set[tuple[int, int, int]] = set()  # groups in which only a gradient can be unfit
 
     @contextmanager
     def applied(self, batch: object) -> Iterator[None]:
@@ -79,7 +78,7 @@ class FusedOptimizer(RuntimeOption):
         return args[:1], kwargs | {"closure": then_fuse}
 
     def _fuse(self, optimizer: Optimizer) -> None:
-        groups = [group for group in optimizer.param_groups if self._can_fuse_now(optimizer, group)]
+        groups = [group for group in optimizer.param_groups if _is_open(group) and _suits(optimizer, group)]
         if groups and optimizer not in self._checked:
             self._checked.add(optimizer)
             self.fault = self.fault or next(filter(None, (_difference(optimizer, group) for group in groups)), None)
@@ -89,43 +88,42 @@ class FusedOptimizer(RuntimeOption):
             for parameter in group["params"] if self._is_on_device else ():
                 _move_count(optimizer.state.get(parameter, {}), parameter.device)
 
-    def _can_fuse_now(self, optimizer: Optimizer, group: dict) -> bool:
-        """The full test would take a twentieth of a small model's step."""
-        parameters = group["params"]
-        key = (id(group), len(parameters), len(optimizer.state))
-        if key in self._plain:
-            gradients = (parameter.grad for parameter in parameters)
-            return all(g is None or (g.layout == torch.strided and g.is_contiguous()) for g in gradients)
-        if not _is_open(group) or not _suits(optimizer, group):
-            return False
-        if all(parameter.grad is not None and parameter.is_contiguous() for parameter in parameters):
-            self._plain.add(key)
-        return True
-
     def _unfuse(self) -> None:
         while self._fused:
-            self._fused.pop()["fused"] = None
+            group = self._fused.pop()
+            group["fused"] = None
+            # The kernel does not count its writes, and a cache that is keyed on `_version` would go stale.
+            torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
 
 
 def _suits(optimizer: Optimizer, group: dict) -> bool:
-    """Whether this one update can be fused. The kernel walks all tensors in memory order, and checks nothing."""
-    moment = "momentum_buffer" if isinstance(optimizer, SGD) else "exp_avg"
-    needs_moment = not isinstance(optimizer, SGD) or group["momentum"]
+    """Whether this one update can be fused. The kernel walks all tensors in memory order, and checks nothing.
+
+    It is asked before every update, since the user's code may replace a weight's data or its state at any time.
+    """
+    moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group.get("amsgrad", False)]
+    if isinstance(optimizer, SGD):
+        moments = ["momentum_buffer"] if group["momentum"] else []
     trained = [parameter for parameter in group["params"] if parameter.grad is not None]
     for parameter in trained:
         # The plain step builds the state, so that it is laid out as it would have been.
-        state = optimizer.state.get(parameter, {}).get(moment) if needs_moment else parameter
-        if state is None or parameter.grad.layout != torch.strided or not _in_one_order(parameter, state):
+        state = optimizer.state.get(parameter, {})
+        if not _in_one_order(parameter, [parameter.grad, *map(state.get, moments)]):
             return False
     return bool(trained)
 
 
-def _in_one_order(parameter: Tensor, state: Tensor) -> bool:
-    assert parameter.grad is not None
-    if parameter.is_contiguous():
-        return parameter.grad.is_contiguous() and state.is_contiguous()
-    is_dense = parameter.is_contiguous(memory_format=torch.channels_last)
-    return is_dense and parameter.stride() == parameter.grad.stride() == state.stride()
+def _in_one_order(parameter: Tensor, others: list[Tensor | None]) -> bool:
+    is_plain = parameter.is_contiguous()
+    if not is_plain and not parameter.is_contiguous(memory_format=torch.channels_last):
+        return False
+    for other in others:
+        if other is None or other.layout != torch.strided or other.dtype != parameter.dtype:
+            return False
+        is_alike = other.is_contiguous() if is_plain else other.stride() == parameter.stride()
+        if not is_alike or other.shape != parameter.shape:
+            return False
+    return True
 
 
 def _move_count(state: dict, device: torch.device) -> None:
