@@ -28,10 +28,16 @@ class JitTransform(namespaces.Callback):
         tune: `True` times several plans on the run's own steps and keeps the fastest. A plan's name, as in
             `report.plan`, runs that plan with no search.
         log: Whether the report's totals go to the Trainer's loggers, as `jit/*`.
+        skip: Names of options that the search leaves alone, such as `["heap kept"]`.
     """
 
     def __init__(
-        self, config: JitConfig | list[JitConfig] | None = None, *, tune: bool | str | None = False, log: bool = True
+        self,
+        config: JitConfig | list[JitConfig] | None = None,
+        *,
+        tune: bool | str | None = False,
+        log: bool = True,
+        skip: str | Sequence[str] = (),
     ) -> None:
         given = JitConfig() if config is None else config
         is_list = isinstance(given, Sequence) and not isinstance(given, str)
@@ -40,6 +46,7 @@ class JitTransform(namespaces.Callback):
             raise JitConfigError(f"tune is {tune!r}. Use True, False, or the name in an earlier run's report.plan.")
         self.report = JitReport()
         self._tune = tune
+        self._skip = (skip,) if isinstance(skip, str) else tuple(skip)
         self._logs = log  # Lightning sets `log` on every callback
         self._configs = [item for item in self._given if backend_name(item)]
         for item in self._configs:
@@ -67,13 +74,17 @@ class JitTransform(namespaces.Callback):
         from lit_jit.jit.backends import check_backend
         from lit_jit.jit.engine.compilation import Compilation
         from lit_jit.jit.runtime.tracker import Tracker
+        from lit_jit.jit.tuning.options import check_skipped
         from lit_jit.jit.tuning.tuner import Tuner
 
         for config in self._configs:
             check_backend(config)
+        check_skipped(self._skip)
         rank = trainer.global_rank if trainer else 0
         if self._tune:
-            return Tuner(self._given, self.report, rank, self._tune if isinstance(self._tune, str) else None)
+            return Tuner(
+                self._given, self.report, rank, self._tune if isinstance(self._tune, str) else None, self._skip
+            )
         return Compilation(self._configs, Tracker(self.report, rank))
 
     def _guarded(self, start: Callable[..., None], trainer: Trainer, pl_module: LightningModule, *rest: object) -> None:
@@ -91,10 +102,10 @@ class JitTransform(namespaces.Callback):
         return self._engine.runs_custom_ops
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: vars(self)[name] for name in ("config", "report", "_configs", "_tune", "_logs")}
+        return {name: vars(self)[name] for name in ("config", "report", "_configs", "_tune", "_logs", "_skip")}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"_tune": False, "_logs": True} | state)
+        vars(self).update({"_tune": False, "_logs": True, "_skip": ()} | state)
         self._forget()
 
     @override

@@ -108,6 +108,7 @@ class JitReport:
         left_eager: The largest parts of the rest.
         plan: With `tune`, the name of the plan in use. It is None until the choice is made.
         trials: Each plan that this run tried.
+        not_tried: For each option that the search left out, its name and the reason.
         speedup: The chosen plan's speed over the user's own eager step, where that was measured.
     """
 
@@ -120,6 +121,7 @@ class JitReport:
     plan: str | None = None
     trials: list[TrialReport] = field(default_factory=list)
     speedup: float | None = None
+    not_tried: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(vars(JitReport()) | state)  # a report that an earlier release pickled lacks some fields
@@ -152,7 +154,8 @@ class JitReport:
         ]
         details = {"modules": modules, "left_eager": [asdict(part) for part in self.left_eager]}
         tuning = {"plan": self.plan, "trials": [dict(trial) for trial in self.trials], "speedup": self.speedup}
-        return totals(self) | details | tuning | {"notes": list(self.notes), "verify": self._payback()}
+        remarks = {"not_tried": dict(self.not_tried), "notes": list(self.notes), "verify": self._payback()}
+        return totals(self) | details | tuning | remarks
 
     def _payback(self) -> dict[str, Any] | None:
         timed = [module.verify for module in self.modules if module.verify and "calls_per_step" in module.verify]

@@ -20,6 +20,15 @@ UNTRACED = "a call that stays outside the graph (Lightning, a metric, an optimiz
 _SOFT_FAILURES = ("Unsupported", "UserError", "SkipFrame")
 _TALKATIVE = ("torch._dynamo.convert_frame", "torch._dynamo.variables.tensor")
 _SHAPES = r"(size|stride|rank) mismatch|\.size\(\)|\.stride\(\)"
+# Dynamo's names for the commonest graph breaks, in the user's terms.
+_BREAKS = {
+    r"generic_jump|Data-dependent (branching|jump)": "an `if`, `while` or `assert` depends on a tensor's value",
+    r"Tensor\.item\(\)|Tensor\.item$": "`.item()`, `float()` or `int()` reads a tensor's value",
+    r"Tensor\.tolist|tolist\(\)": "`.tolist()` reads a tensor's values",
+    r"Dynamic shape operator": "a result's size depends on a tensor's values, as with `nonzero`, `unique` or a mask",
+    r"wrap RNN, GRU, or LSTM": "Dynamo does not trace an RNN, GRU or LSTM",
+    r"Tensor\.backward": "a backward pass runs inside the compiled code",
+}
 _ADVICE = {
     _SHAPES: "Keep that input to a few shapes: pad it to a fixed size or a few buckets.",
     r"layer_idx|layer_id\b|layer_number": (
@@ -130,7 +139,8 @@ class History:
             attempt.failed = not any(name in record.fail_type for name in _SOFT_FAILURES)
             if FrameLeftEager.__name__ not in (record.fail_reason or ""):
                 where = [(record.fail_user_frame_filename, record.fail_user_frame_lineno)]
-                (events.failures if attempt.failed else events.breaks).append(_located(record.fail_reason, where))
+                text = _located(record.fail_reason, where, is_break=not attempt.failed)
+                (events.failures if attempt.failed else events.breaks).append(text)
             return
         if self.compiles[code]:
             # The record names what the last graph lacked. Another may have lacked nothing but a float's value.
@@ -167,15 +177,17 @@ def _cause(guard: str | None, code: types.CodeType) -> str:
     return re.sub(r"___stack\d+", f"<a value at {code.co_filename}:{code.co_firstlineno}>", text)
 
 
-def _located(reason: object, stack: Sequence[tuple[str | None, int | None]]) -> str:
+def _located(reason: object, stack: Sequence[tuple[str | None, int | None]], is_break: bool = True) -> str:
     """The reason, at the innermost line that is the user's."""
-    files = [(file, line) for file, line in stack if file]
-    libraries = ("torch", "lit_jit/jit", *places.AROUND_A_STEP)
-    lines = [f"{file}:{line}" for file, line in files if not places.lies_in(file, *libraries)]
-    ends_around_a_step = bool(files) and places.lies_in(files[-1][0], *places.AROUND_A_STEP)
-    is_expected = UNTRACED in str(reason) or ends_around_a_step
-    text = UNTRACED if is_expected else str(reason).strip().partition("\n")[0]
-    return f"{text} at {lines[-1]}" if lines else text
+    files = [file for file, _ in stack if file]
+    ends_around_a_step = bool(files) and places.lies_in(files[-1], *places.AROUND_A_STEP)
+    text = str(reason).strip().partition("\n")[0]
+    if UNTRACED in str(reason) or ends_around_a_step:
+        text = UNTRACED
+    elif is_break:
+        text = next((words for pattern, words in _BREAKS.items() if re.search(pattern, text)), text)
+    line = places.users_line(stack)
+    return f"{text} at {line}" if line else text
 
 
 def is_about_shapes(cause: str) -> bool:

@@ -5,7 +5,7 @@ The rest of the callback imports them from here. `frames.py` and `history.py` ha
 
 # ruff: noqa: SLF001, F401
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
@@ -72,6 +72,17 @@ def obstacle(inputs: Iterable[object] = ()) -> str | None:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def before_each_backward(note: Callable[[bool], None]) -> AbstractContextManager[None]:
+    """`note` gets `create_graph`. Both `backward` and `grad` come through here, however they were imported."""
+    run = torch.autograd._engine_run_backward
+
+    def noted(*args: object, **kwargs: object) -> object:
+        note(bool(args[3]))
+        return run(*args, **kwargs)  # type: ignore[arg-type]
+
+    return replaced(torch.autograd, "_engine_run_backward", noted)
 
 
 def compiled_by_user(module: nn.Module) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import lightning
@@ -31,6 +32,13 @@ def lies_in(filename: str, *patterns: str) -> bool:
     path = Path(filename)
     inside = (path.relative_to(root).as_posix() for root in _ROOTS if path.is_relative_to(root))
     return any(re.match(rf"({'|'.join(patterns)})[/.]", name) for name in inside)
+
+
+def users_line(stack: Sequence[tuple[str | None, int | None]]) -> str | None:
+    """The innermost one, as `file:line`."""
+    libraries = ("torch", "lit_jit/jit", *AROUND_A_STEP)
+    lines = [f"{file}:{line}" for file, line in stack if file and not lies_in(file, *libraries)]
+    return lines[-1] if lines else None
 
 
 def is_ours(filename: str) -> bool:

@@ -31,7 +31,7 @@ NAMES = {
     "torch._functorch.config": "enable_autograd_cache enable_remote_autograd_cache patch"
     + " force_non_lazy_backward_lowering" * (torch.__version__ >= "2.10"),
     "torch._inductor.config": "joint_custom_post_pass",
-    "torch.autograd": "_get_sequence_nr forward_ad._current_level",
+    "torch.autograd": "_engine_run_backward _get_sequence_nr forward_ad._current_level",
     "torch.fx": "_symbolic_trace.is_fx_symbolic_tracing",
     "torch.nn.Module": "_call_impl _compiled_call_impl _wrapped_call_impl",
     "torch.nn.modules.module": "_has_any_global_hook",

@@ -35,9 +35,13 @@ class StepCode:
 class UserCode:
     """What is found in all the user's code that can reach a step's tensors."""
 
-    takes_gradients: bool = False  # by its activations
+    takes_gradients_at: str | None = None  # the first function that may take them by activations, as `file:line`
     may_differentiate_twice: bool = False
     untraceable: dict[types.CodeType, str] = field(default_factory=dict)  # what Dynamo would get wrong, and why
+
+    @property
+    def takes_gradients(self) -> bool:
+        return self.takes_gradients_at is not None
 
 
 def read_step(pl_module: nn.Module, step: str) -> StepCode:
@@ -63,11 +67,12 @@ def read_user_code(pl_module: nn.Module, callbacks: Iterable[object]) -> UserCod
             calls_grad = ("autograd", "grad") in _chains(code)
             calls_grad |= any(function.__globals__.get(name) is torch.autograd.grad for name in code.co_names)
             names_inputs = "inputs" in keywords and not {"backward", "manual_backward"}.isdisjoint(code.co_names)
-            found.may_differentiate_twice |= calls_grad or "create_graph" in keywords
-            found.takes_gradients |= names_inputs or not _WATCH_GRADIENTS.isdisjoint(code.co_names)
+            twice = calls_grad or "create_graph" in keywords
+            found.may_differentiate_twice |= twice
+            if twice or names_inputs or not _WATCH_GRADIENTS.isdisjoint(code.co_names):
+                found.takes_gradients_at = found.takes_gradients_at or f"{code.co_filename}:{code.co_firstlineno}"
             if reason := _why_untraceable(code):
                 found.untraceable[code] = reason
-    found.takes_gradients |= found.may_differentiate_twice
     return found
 
 

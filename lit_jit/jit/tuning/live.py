@@ -3,13 +3,16 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 
 import torch
 from lightning.pytorch import Trainer
 
 from lit_jit.jit.config import JitConfig
+from lit_jit.jit.measure.backward_passes import BackwardWatcher
 from lit_jit.jit.measure.sizes import batch_tensors, batches_left
+from lit_jit.jit.measure.user_code import read_user_code
 from lit_jit.jit.random_state import RandomState
 from lit_jit.jit.tuning.options import all_options
 from lit_jit.jit.tuning.options.base import RunFacts
@@ -20,6 +23,7 @@ from lit_jit.jit.tuning.search import Outlook, Search, Steps
 from lit_jit.lightning_internals import callbacks_of
 
 clock = time.perf_counter
+_SKIPPED = "skip= names it"
 
 
 class LiveSearch:
@@ -28,12 +32,17 @@ class LiveSearch:
     Its first step is eager and untimed, and shows what the run is like.
     """
 
-    def __init__(self, trainer: Trainer, runner: PlanRunner, configs: Sequence[JitConfig], batch: object) -> None:
+    def __init__(
+        self, trainer: Trainer, runner: PlanRunner, configs: Sequence[JitConfig], skip: Collection[str], batch: object
+    ) -> None:
         self.search = Search()
         self.stopwatch = Stopwatch()
         self.first_step = trainer.global_step
         self._runner = runner
         self._configs = configs
+        self._skip = skip
+        self._backward = BackwardWatcher()
+        self._watching = ExitStack()
         self._plan = Plan()
         self._steps: Steps | None = None
         self._first_batch = batch
@@ -50,10 +59,16 @@ class LiveSearch:
         self.stopwatch.arrive()
         self._runner.switch(self._plan, pl_module)
         self._runner.start_batch(trainer, pl_module, batch)
+        if self._steps is None:
+            self._watching.enter_context(self._backward.watching())
         self.stopwatch.start(trainer, batch)
+
+    def release(self) -> None:
+        self._watching.close()
 
     def end_batch(self, trainer: Trainer) -> bool:
         """Returns whether the search is over."""
+        self.release()
         has_sample = trainer.training and self.stopwatch.stop(trainer)
         self._runner.end_batch(trainer, trainer.lightning_module)
         if not trainer.training:
@@ -78,10 +93,13 @@ class LiveSearch:
         return False
 
     def _outlook(self, trainer: Trainer) -> Outlook:
-        run = RunFacts(trainer, self._configs, self._first_batch, self._has_drawn(trainer.lightning_module))
+        model = trainer.lightning_module
+        code = read_user_code(model, callbacks_of(trainer))
+        second_order_at = self._backward.second_order_at
+        run = RunFacts(trainer, self._configs, self._first_batch, code, self._has_drawn(model), second_order_at)
         options = all_options()
         return Outlook(
-            why_not={option.name: option.why_not(run) for option in options},
+            why_not={option.name: _SKIPPED if option.name in self._skip else option.why_not(run) for option in options},
             replaced={option.name: {o.name for o in options if option.replaces(o, run)} for option in options},
             guesses=guess_compile_seconds(run.model, self._configs),
             on_cpu=run.model.device.type == "cpu",

@@ -7,7 +7,7 @@ import math
 import platform
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -49,7 +49,7 @@ class StoredPlan:
         return dataclasses.asdict(self)
 
 
-def choice_file(trainer: Trainer, configs: Sequence[JitConfig], batch: object) -> Path | None:
+def choice_file(trainer: Trainer, configs: Sequence[JitConfig], skip: Collection[str], batch: object) -> Path | None:
     folder = next((config.cache_dir for config in configs if config.cache_dir), None)
     if folder is None:
         return None
@@ -63,6 +63,7 @@ def choice_file(trainer: Trainer, configs: Sequence[JitConfig], batch: object) -
         [{name: value for name, value in vars(c).items() if name not in _NOT_ABOUT_SPEED} for c in configs],
         [torch.__version__, *map(_version, ("lit_jit", "lightning", "lightning-thunder"))],
         _hardware(model.device),
+        *sorted(skip),
     ]
     text = re.sub(r" at 0x\w+", "", repr(identity))  # an object's address differs from run to run
     digest = hashlib.sha256(text.encode()).hexdigest()[:24]

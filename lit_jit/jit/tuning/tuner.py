@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from lit_jit.jit.measure.sizes import batches_left
 from lit_jit.jit.report import JitReport
 from lit_jit.jit.tuning import plan_store
 from lit_jit.jit.tuning.live import LiveSearch
+from lit_jit.jit.tuning.options import all_options
 from lit_jit.jit.tuning.plan_store import StoredPlan
 from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.runner import PlanRunner
@@ -36,13 +37,16 @@ _DETERMINISTIC = (
 class Tuner(Engine):
     """The engine for `tune`. It settles on one plan for the run, and shows that plan's compilation in the report."""
 
-    def __init__(self, configs: Sequence[JitConfig], report: JitReport, rank: int, name: str | None) -> None:
+    def __init__(
+        self, configs: Sequence[JitConfig], report: JitReport, rank: int, name: str | None, skip: Collection[str]
+    ) -> None:
         self._users_configs = configs
         self._configs = [config for config in configs if backend_name(config)]
         self._report = report
         self._rank = rank
         self._runner = PlanRunner(self._configs, rank)
         self._named = Plan.named(name) if name else None
+        self._skip = skip
         self._live: LiveSearch | None = None
         self._choice: StoredPlan | None = None
         self._has_begun = False  # whether this fit has had its first training batch
@@ -64,7 +68,7 @@ class Tuner(Engine):
 
     def load(self, checkpoint: dict, trainer: Trainer) -> None:
         self._take_named(trainer)
-        choice = StoredPlan.read(checkpoint.get(PLAN_KEY))
+        choice = self._unless_skipped(StoredPlan.read(checkpoint.get(PLAN_KEY)))
         if self._named is None and choice and choice.device == trainer.strategy.root_device.type:
             self._settle(dataclasses.replace(choice, short_run=None), trainer, origin="from the checkpoint")
         (self._runner.compilation if self._choice else self._runner.fixed_defaults).load(checkpoint, trainer)
@@ -118,6 +122,8 @@ class Tuner(Engine):
         self._mirror()
 
     def release(self) -> None:
+        if self._live:
+            self._live.release()
         self._runner.release()
 
     def end_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -137,6 +143,10 @@ class Tuner(Engine):
                 StoredPlan(self._named.name, None, trainer.strategy.root_device.type), trainer, origin="as given"
             )
 
+    def _unless_skipped(self, choice: StoredPlan | None) -> StoredPlan | None:
+        options = Plan.named(choice.plan).options if choice else ()
+        return None if any(option.name in self._skip for option in options) else choice
+
     def _serves(self, choice: StoredPlan | None) -> bool:
         if choice is None or choice.short_run is None or not _may_time():
             return choice is not None
@@ -149,14 +159,14 @@ class Tuner(Engine):
         # A selector that matches nothing must stop the run now, and not at its trial.
         self._runner.use_fixed_defaults(trainer.lightning_module)
         self._runner.compilation.selection.refresh(trainer, trainer.lightning_module)
-        self._file = plan_store.choice_file(trainer, self._users_configs, batch)
+        self._file = plan_store.choice_file(trainer, self._users_configs, self._skip, batch)
         found = plan_store.recall(self._file) if self._file and trainer.is_global_zero else None
         choice = trainer.strategy.broadcast(found) if self._file else None
         if choice and self._serves(choice):
             self._settle(choice, trainer, origin="from cache_dir" if _may_time() else _REMEMBERED)
         elif _may_time():
             rank_zero_info(_SEARCHING)
-            self._live = LiveSearch(trainer, self._runner, self._configs, batch)
+            self._live = LiveSearch(trainer, self._runner, self._configs, self._skip, batch)
         else:
             rank_zero_info(_DETERMINISTIC)
             self._runner.compilation.start_stage(trainer, trainer.lightning_module)
@@ -173,7 +183,11 @@ class Tuner(Engine):
         choice = StoredPlan(search.best.name, search.speedup, trainer.strategy.root_device.type, short_run)
         self._settle(choice, trainer, origin=None)
         self._report.trials = search.trials(is_final=True)
-        self._notes = _notes(search)
+        # Options that the search never reached have no entry of its own.
+        tried = {option.name for trial in self._report.trials for option in Plan.named(trial["name"]).options}
+        left_out = [option.name for option in all_options() if option.name not in tried]
+        self._report.not_tried = {name: search.not_tried.get(name, "the run ended first") for name in left_out}
+        self._notes = _notes(search, compiles=bool(self._configs))
         rank_zero_info(_announcement(search, first_step, trainer.global_step))
         if waiting_share > _MOSTLY:
             self._notes.append(_waiting(waiting_share))
@@ -221,9 +235,12 @@ def _announcement(search: Search, first_step: int, global_step: int) -> str:
     return f"{line}, and the gain repays that by step {global_step + math.ceil(behind / saving * pace):,}."
 
 
-def _notes(search: Search) -> list[str]:
-    """Of the options that a longer run might have tried."""
+def _notes(search: Search, compiles: bool) -> list[str]:
+    """Of the options that a longer run might have tried, and of what ruled out every compiled plan."""
     found = []
+    reasons = {search.not_tried.get(option.name) for option in all_options() if option.selector}
+    if compiles and len(reasons) == 1 and reasons.isdisjoint([None, UNPAID, NO_ROOM]):
+        found.append(f"Nothing was compiled, since {reasons.pop()}.")
     for reason in (UNPAID, NO_ROOM):
         if names := [name for name, why in search.not_tried.items() if why == reason]:
             found.append(f"Not tried, since {reason}: {', '.join(names)}.")

@@ -49,8 +49,8 @@ class Clock(L.Callback):
         self.now += 1e6
 
 
-def tuned(factors=EACH_WINS, tune=True, clock=None, **config):
-    transform = JitTransform(JitConfig(**{"torch_kwargs": CHEAP} | config), tune=tune)
+def tuned(factors=EACH_WINS, tune=True, clock=None, skip=(), **config):
+    transform = JitTransform(JitConfig(**{"torch_kwargs": CHEAP} | config), tune=tune, skip=skip)
     return Clock(transform, factors, **clock or {}), transform
 
 

@@ -5,33 +5,39 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch.fx import GraphModule
 
 from lit_jit.jit.compat import internals
 from lit_jit.jit.config import JitConfig, backend_name
-from lit_jit.jit.measure.user_code import read_user_code
-from lit_jit.lightning_internals import callbacks_of
+from lit_jit.jit.measure.user_code import UserCode
 
 
+@dataclass(frozen=True)
 class RunFacts:
-    """What an option may look at in order to say whether it applies."""
+    """What an option may look at in order to say whether it applies. The last two are what the first step did."""
 
-    def __init__(self, trainer: Trainer, configs: Sequence[JitConfig], batch: object, draws_random: bool) -> None:
-        self.trainer = trainer
-        self.model = trainer.lightning_module
-        self.configs = configs
-        self.batch = batch
-        self.draws_random = draws_random
-        self.code = read_user_code(self.model, callbacks_of(trainer))
-        self.selector = configs[0].module_selector if len(configs) == 1 else None
+    trainer: Trainer
+    configs: Sequence[JitConfig]
+    batch: object
+    code: UserCode
+    draws_random: bool
+    second_order_at: str | None  # see `BackwardWatcher`
+
+    @property
+    def model(self) -> LightningModule:
+        return self.trainer.lightning_module
+
+    @property
+    def selector(self) -> str | None:
+        return self.configs[0].module_selector if len(self.configs) == 1 else None
 
 
 class Need(NamedTuple):
     """A condition without which an option is not worth a trial, and the reason to give where it fails."""
 
     holds: Callable[[RunFacts], bool]
-    otherwise: str
+    otherwise: str  # it may name parts of the facts, as in "{run.selector}"
 
 
 class RuntimeOption:
@@ -100,16 +106,22 @@ class Option:
     must_gain: float = 1.02
 
     def why_not(self, run: RunFacts) -> str | None:
-        return next((need.otherwise for need in self.needs if not need.holds(run)), None)
+        return next((need.otherwise.format(run=run) for need in self.needs if not need.holds(run)), None)
 
 
 CPU = Need(lambda run: run.model.device.type == "cpu", "the run is not on a CPU")
 CUDA = Need(lambda run: run.model.device.type == "cuda", "the run is not on a CUDA device")
 RANDOM = Need(lambda run: run.draws_random, "the step draws no random numbers")
 # A second backward pass runs eagerly, and would need eager's random numbers.
-ONE_BACKWARD = Need(
-    lambda run: run.model.automatic_optimization and not run.code.takes_gradients,
-    "the step may take more than one backward pass",
+ONE_BACKWARD = (
+    Need(
+        lambda run: run.model.automatic_optimization,
+        "under manual optimization a step may have several backward passes",
+    ),
+    Need(
+        lambda run: not run.code.takes_gradients,
+        "the function at {run.code.takes_gradients_at} may take gradients inside the step",
+    ),
 )
 DEFAULT_COMPILER = Need(
     lambda run: not any(config.torch_kwargs or backend_name(config) != "torch" for config in run.configs),
@@ -119,5 +131,5 @@ COMPILING = (
     Need(lambda run: bool(run.configs), "compiling is switched off"),
     Need(lambda run: not internals.compiled_by_user(run.model), "the model is compiled already"),
     # Such a compiled call runs again eagerly, and in rare cases cannot.
-    Need(lambda run: not run.code.may_differentiate_twice, "the step may differentiate twice"),
+    Need(lambda run: not run.second_order_at, "the step differentiates twice, at {run.second_order_at}"),
 )

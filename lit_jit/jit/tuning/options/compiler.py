@@ -23,7 +23,7 @@ _BACKEND_OPEN = Need(lambda run: not any(config.use_torch for config in run.conf
 _HAS_THUNDER = Need(lambda run: find_spec("thunder") is not None, "Thunder is not installed")
 
 _refinement = partial(Option, refines=True)
-_USUAL_NEEDS = (ONE_BACKWARD, DEFAULT_COMPILER)
+_USUAL_NEEDS = (*ONE_BACKWARD, DEFAULT_COMPILER)
 
 CUDA_GRAPHS = _refinement(
     "CUDA graphs",

@@ -13,7 +13,7 @@ def _may_compile_step(run: RunFacts) -> bool:
 
 def _changes_masks(other: Option, run: RunFacts) -> bool:
     """Under inductor's layouts, a call that runs again eagerly would lay its dropout masks out otherwise."""
-    return "layout_optimization" in other.inductor and not ONE_BACKWARD.holds(run)
+    return "layout_optimization" in other.inductor and not all(need.holds(run) for need in ONE_BACKWARD)
 
 
 _BLOCKS_OPEN = Need(lambda run: run.selector in (AUTO, "@blocks"), "the config selects something else")
