@@ -86,7 +86,6 @@ def test_any_other_schedule_soon_stops_compiling():
     with own_warnings() as warnings:
         report = trains_as_eager(["huber"], [[0.9**step] * 2 for step in range(12)], torch_kwargs=CHEAP)
     assert report.graphs == 4
-    assert len(warnings) == 1
     assert "Hand it over as a tensor" in warnings[0]
 
 

@@ -14,7 +14,7 @@ from tests.helpers import assert_same_state, trainer
 from tests.jit.zoo import CHEAP, VECTORS, Block, Task, cheap, fit, stack
 
 
-@dataclasses.dataclass(slots=True, frozen=True)
+@dataclasses.dataclass(slots=True)
 class Fields:
     x: torch.Tensor
 
