@@ -14,7 +14,7 @@ from typing_extensions import override
 from lit_jit.jit.compat.support import Unsupported, check_names
 from lit_jit.jit.config import JitConfig, as_config, backend_name, unused_options
 from lit_jit.jit.engine.base import Engine, Uncompiled
-from lit_jit.jit.errors import JitConfigError
+from lit_jit.jit.errors import JitConfigError, brief, is_unforeseen
 from lit_jit.jit.report import JitReport, totals
 from lit_jit.lightning_internals import callbacks_of
 
@@ -88,13 +88,21 @@ class JitTransform(namespaces.Callback):
         return Compilation(self._configs, Tracker(self.report, rank))
 
     def _guarded(self, start: Callable[..., None], trainer: Trainer, pl_module: LightningModule, *rest: object) -> None:
-        """If the canary fails, the rest of the run is eager."""
+        """If the canary fails, or choosing what to compile does, the rest of the run is eager."""
         try:
             start(trainer, pl_module, *rest)
-        except Unsupported as reason:
+        except Exception as error:
+            # A rank that left a search alone would leave the others waiting for it.
+            may_leave = isinstance(error, Unsupported) or trainer.world_size == 1 or self._tune is not True
+            if not is_unforeseen(error) or not may_leave:
+                raise
+            from lit_jit.jit.runtime.install import uninstall
+
             self._engine.release()
             self._engine.let_go()
-            self._engine = Uncompiled(self._given, self.report, str(reason))
+            uninstall(pl_module)
+            reason = str(error) if isinstance(error, Unsupported) else f"setting up to compile raised {brief(error)}"
+            self._engine = Uncompiled(self._given, self.report, reason)
             self._engine.start_stage(trainer, pl_module)
 
     def runs_custom_ops(self) -> bool:

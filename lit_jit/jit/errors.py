@@ -22,6 +22,11 @@ class CompileError(LitJitError, RuntimeError):
     """
 
 
+def is_unforeseen(error: Exception) -> bool:
+    """As opposed to an error that we raise on purpose, or a warning that the user has made an error."""
+    return not isinstance(error, LitJitError | Warning)
+
+
 def brief(problem: object) -> str:
     """The gist of a compiler's message, which can run to pages."""
     lines = [line.strip() for line in str(problem).splitlines() if line.strip()]

@@ -189,7 +189,7 @@ def tensors_in(tree: object) -> list[Tensor]:
 def attributes_of(value: object) -> dict[str, object]:
     """Those in `__slots__` too."""
     state = object.__getstate__(value)
-    parts = state if isinstance(state, tuple) else [state]
+    parts: tuple = state if isinstance(state, tuple) else (state,)
     return {name: item for part in parts if part for name, item in part.items()}
 
 

@@ -38,5 +38,6 @@ def _compile_and_differentiate() -> None:
         loss = (module(values) + module(values)).sum()
     meter.add_loss(loss)
     (gradient,) = torch.autograd.grad(loss, values)
+    meter.eager_work()
     if tracker.policy.faults or gradient.tolist() != [4.0, 8.0]:
         raise RuntimeError(next(iter(tracker.policy.faults), "a compiled function gave a wrong gradient"))

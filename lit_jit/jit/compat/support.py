@@ -54,7 +54,8 @@ class Unsupported(Exception):
 
     def __init__(self, cause: object) -> None:
         versions = f"torch {torch.__version__} with Lightning {lightning.__version__}"
-        super().__init__(f"{versions} has changed something private that lit_jit uses ({brief(cause)})")
+        fix = "Upgrade lit_jit, or install a version of torch that its README names"
+        super().__init__(f"{versions} has changed something private that lit_jit uses ({brief(cause)}). {fix}")
 
 
 def check_names(trainer: Trainer | None) -> None:

@@ -59,13 +59,12 @@ class Uncompiled(Engine):
     def start_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._reason is None:
             return
-        fix = "Upgrade lit_jit, or install a version of torch that its README names."
         if any(config.on_error == "raise" for config in self._configs):
-            raise CompileError(f"Nothing can be compiled: {self._reason}. {fix}")
+            raise CompileError(f"Nothing can be compiled: {self._reason}.")
         self._report.modules = [ModuleReport(type(pl_module).__name__, "none", fallbacks=[self._reason])]
         self._report.plan = self._report.speedup = None
         self._report.trials = []
-        warnings.warn(f"JitTransform: everything runs eagerly, because {self._reason}. {fix}", stacklevel=2)
+        warnings.warn(f"JitTransform: everything runs eagerly, because {self._reason}.", stacklevel=2)
         self._reason = None
 
     def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -21,6 +21,8 @@ from lit_jit.jit.runtime import step
 from lit_jit.jit.runtime.tracker import Tracker
 from lit_jit.jit.selection.selection import Selection
 from lit_jit.jit.selection.widening import Widening
+
+_MEASURING = "measuring its coverage"
 
 
 class Compilation(Engine):
@@ -86,15 +88,17 @@ class Compilation(Engine):
         self._calls_before = {id(module): sum(module.calls.values()) for module in self.report.modules}
         self._runs_before = self.tracker.graph_runs
         self.tracker.waiting = []
-        if trainer.training:
-            self._coverage.start_step(pl_module, trainer.global_step)
+        if trainer.training and _MEASURING not in self.tracker.policy.lost:
+            with self._measuring():
+                self._coverage.start_step(pl_module, trainer.global_step)
         name = _step_name(trainer)
         if name in self.selection.steps or self.tracker.meter is not None:
             self._intercepted = step.intercept(trainer, name, self.selection.steps.get(name), self.tracker)
 
     def add_loss(self, loss: Tensor) -> None:
         if self.tracker.meter is not None:
-            self.tracker.meter.add_loss(loss)
+            with self._measuring():
+                self.tracker.meter.add_loss(loss)
 
     def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._intercepted.close()
@@ -108,7 +112,7 @@ class Compilation(Engine):
                 module.verify["calls_per_step"] = calls * trainer.accumulate_grad_batches
         if trainer.training:
             self.report.compiled_steps += self.tracker.graph_runs != self._runs_before
-            if self.tracker.meter is not None and self._coverage.end_step(pl_module, batches_left(trainer)):
+            if self.tracker.meter is not None and self._end_measuring(trainer, pl_module):
                 self._install(trainer, pl_module)
                 return
         # Only training has a coverage, so it gets its line even after that of an earlier `validate`.
@@ -129,6 +133,15 @@ class Compilation(Engine):
 
     def let_go(self) -> None:
         self.selection.let_go()
+
+    def _measuring(self) -> AbstractContextManager[None]:
+        return self.tracker.policy.at_the_cost_of(_MEASURING)
+
+    def _end_measuring(self, trainer: Trainer, pl_module: LightningModule) -> bool:
+        with self._measuring():
+            return self._coverage.end_step(pl_module, batches_left(trainer))
+        self.tracker.meter = None
+        return False
 
     def _introduce(self, trainer: Trainer) -> None:
         labels = [_step_name(trainer)] if self.selection.steps else [m.label for m in self.report.modules[:3]]

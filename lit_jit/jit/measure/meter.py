@@ -50,6 +50,7 @@ class Meter:
         self._compiled_inputs: set[int] = set()
         self._behind_losses: set[int] | None = None
         self._pauses = 0
+        self._error: Exception | None = None  # it waits for the end of the step, which it must not interrupt
 
     def watching(self) -> FlopWatcher:
         return FlopWatcher(self._add_eager)
@@ -80,6 +81,8 @@ class Meter:
         return [self._amount(record) for record in self._records if record.call is not None]
 
     def eager_work(self) -> list[Work]:
+        if self._error:
+            raise self._error
         amounts = [self._amount(record) for record in self._records]
         total = sum(amounts)
         if not total:
@@ -95,6 +98,12 @@ class Meter:
         self._add(flops, compiled=False)
 
     def _add(self, flops: Flops, compiled: bool, call: Call | None = None) -> None:
+        try:
+            self._record(flops, compiled, call)
+        except Exception as error:
+            self._error = error
+
+    def _record(self, flops: Flops, compiled: bool, call: Call | None) -> None:
         if internals.in_backward():  # an activation checkpoint's repeat too
             return
         node: int | None = call.node if call and call.outputs else newest_node_number()

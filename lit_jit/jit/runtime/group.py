@@ -162,7 +162,10 @@ class Group:
         if self.tracker.check is None:
             return True
         with self.counts.compiling():
-            fault = self.tracker.check(graph.source, graph.compiled, inputs)
+            try:
+                fault = self.tracker.check(graph.source, graph.compiled, inputs)
+            except Exception as error:
+                fault = f"its check raised {brief(error)}"
         if fault:
             self.give_up(fault)
         return not fault

@@ -2,11 +2,13 @@
 
 import enum
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
 from lit_jit.jit.config import JitConfig
-from lit_jit.jit.errors import CompileError
+from lit_jit.jit.errors import CompileError, brief, is_unforeseen
 
 if TYPE_CHECKING:
     from lit_jit.jit.runtime.group import Group
@@ -55,9 +57,11 @@ class FailurePolicy:
     Attributes:
         faults: Why compiled code had to give way to eager code.
         warned: The causes that have had their warning.
+        lost: The features that an error of ours has ended. The plans of one tuner share this.
     """
 
-    def __init__(self, mode: Mode = Mode.FIXED) -> None:
+    def __init__(self, mode: Mode = Mode.FIXED, lost: set[str] | None = None) -> None:
+        self.lost = set() if lost is None else lost
         self.mode = mode
         self.faults: list[str] = []
         self.warned: set[str] = set()
@@ -80,6 +84,20 @@ class FailurePolicy:
         if cause not in self.warned and self.mode is not Mode.TRIAL:
             self.warned.add(cause)
             warnings.warn(f"JitTransform: {message}", stacklevel=2)
+
+    @contextmanager
+    def at_the_cost_of(self, feature: str) -> Iterator[None]:
+        """For code that runs none of the user's step. An error in it ends that feature, and not the run."""
+        try:
+            yield
+        except Exception as error:
+            if not is_unforeseen(error):
+                raise
+            if feature not in self.lost:
+                self.lost.add(feature)
+                warnings.warn(
+                    f"JitTransform: the run goes on without {feature}, which raised {brief(error)}.", stacklevel=3
+                )
 
     def respond(self, group: "Group", trouble: Trouble, reason: str, warning: str, cause: str) -> None:
         """`reason` is for the report. `warning` follows the group's label, and is given once for each `cause`."""

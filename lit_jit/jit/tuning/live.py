@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 import torch
 from lightning.pytorch import Trainer
@@ -82,15 +82,28 @@ class LiveSearch:
         compile_seconds = runner.compilation.report.compile_seconds
         sample = self.stopwatch.take(trainer, runner.was_steady(), compile_seconds, runner.fault())
         if self._steps is None:
-            self._steps = self.search.run(trainer.strategy.broadcast(self._outlook(trainer)))
-            self._first_batch = None
+            return not self._begin(trainer)
+        with self._searching():
+            try:
+                self._plan = self._steps.send(sample)
+                return False
+            except StopIteration:
+                pass
+        return True
+
+    def _begin(self, trainer: Trainer) -> bool:
+        """Returns whether there is a search. A rank whose look at the run fails still takes part in the broadcast."""
+        outlook = None
+        with self._searching():
+            outlook = self._outlook(trainer)
+        self._first_batch = None
+        if outlook := trainer.strategy.broadcast(outlook):
+            self._steps = self.search.run(outlook)
             self._plan = next(self._steps)
-            return False
-        try:
-            self._plan = self._steps.send(sample)
-        except StopIteration:
-            return True
-        return False
+        return outlook is not None
+
+    def _searching(self) -> AbstractContextManager[None]:
+        return self._runner.compilation.tracker.policy.at_the_cost_of("the rest of its search")
 
     def _outlook(self, trainer: Trainer) -> Outlook:
         model = trainer.lightning_module
@@ -144,7 +157,8 @@ class Stopwatch:
     def start(self, trainer: Trainer, batch: object) -> None:
         if not self._batches:
             self._first_step = trainer.global_step
-        self._size += sum(tensor.numel() for tensor in batch_tensors(batch))
+        with suppress(Exception):  # such batches count as equally large
+            self._size += sum(tensor.numel() for tensor in batch_tensors(batch))
         self._start = _now(trainer)
 
     def stop(self, trainer: Trainer) -> bool:

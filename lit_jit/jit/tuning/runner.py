@@ -1,6 +1,6 @@
 """Runs batches under any plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -34,6 +34,7 @@ class PlanRunner:
         self._compile_seconds_before = 0.0
         self._disturbed = False
         self._mode = Mode.TRIAL
+        self._lost: set[str] = set()
         self.compilation = self._compilation_of(self.plan)
         self.fixed_defaults = Compilation(configs, Tracker(JitReport(), rank))  # as the callback runs without `tune`
 
@@ -71,9 +72,19 @@ class PlanRunner:
         for option in self.plan.options if trainer.training else ():
             if option.runtime is None or (self.compilation.selection.steps and not option.in_compiled_step):
                 continue
-            if option not in self._runtimes:
-                self._runtimes[option] = option.runtime(trainer)
-            self._batch.enter_context(self._runtimes[option].applied(batch))
+            self._apply(option, option.runtime, trainer, batch)
+
+    def _apply(
+        self, option: Option, build: Callable[[Trainer], RuntimeOption], trainer: Trainer, batch: object
+    ) -> None:
+        if option not in self._runtimes:
+            self._runtimes[option] = RuntimeOption(trainer)  # it holds the fault if building raises
+            with self._runtimes[option].standing_down_on_error():
+                self._runtimes[option] = build(trainer)
+        runtime = self._runtimes[option]
+        if not runtime.fault:
+            with runtime.standing_down_on_error():
+                self._batch.enter_context(runtime.applied(batch))
 
     def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batch.close()
@@ -117,7 +128,9 @@ class PlanRunner:
         if key not in self._compilations:
             # Masks are drawn in memory order.
             check = partial(check_graph, draws_may_differ=bool(plan.inductor_options["layout_optimization"]))
-            tracker = Tracker(JitReport(), self._rank, FailurePolicy(self._mode), check=check, rewrite=key.rewrite)
+            tracker = Tracker(
+                JitReport(), self._rank, FailurePolicy(self._mode, self._lost), check=check, rewrite=key.rewrite
+            )
             tracker.copies_outputs = any(option.copies_outputs for option in plan.options)
             self._compilations[key] = Compilation(plan.configs(self._configs), tracker)
         return self._compilations[key]

@@ -159,9 +159,11 @@ class Tuner(Engine):
         # A selector that matches nothing must stop the run now, and not at its trial.
         self._runner.use_fixed_defaults(trainer.lightning_module)
         self._runner.compilation.selection.refresh(trainer, trainer.lightning_module)
-        self._file = plan_store.choice_file(trainer, self._users_configs, self._skip, batch)
+        self._file = None
+        with self._runner.compilation.tracker.policy.at_the_cost_of("remembering its plan"):
+            self._file = plan_store.choice_file(trainer, self._users_configs, self._skip, batch)
         found = plan_store.recall(self._file) if self._file and trainer.is_global_zero else None
-        choice = trainer.strategy.broadcast(found) if self._file else None
+        choice = trainer.strategy.broadcast(found) if any(config.cache_dir for config in self._users_configs) else None
         if choice and self._serves(choice):
             self._settle(choice, trainer, origin="from cache_dir" if _may_time() else _REMEMBERED)
         elif _may_time():

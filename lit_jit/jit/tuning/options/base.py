@@ -1,7 +1,7 @@
 """What an option declares about itself, and what it may know of the run. The search knows no option by name."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from lit_jit.jit.compat import internals
 from lit_jit.jit.config import JitConfig, backend_name
+from lit_jit.jit.errors import brief
 from lit_jit.jit.measure.user_code import UserCode
 
 
@@ -49,6 +50,14 @@ class RuntimeOption:
 
     def __init__(self, trainer: Trainer) -> None:
         self.fault: str | None = None
+
+    @contextmanager
+    def standing_down_on_error(self) -> Iterator[None]:
+        """For code that runs none of the user's step."""
+        try:
+            yield
+        except Exception as error:
+            self.fault = f"it raised {brief(error)}"
 
     def applied(self, batch: object) -> AbstractContextManager[object]:
         """Around one training batch."""
@@ -106,7 +115,10 @@ class Option:
     must_gain: float = 1.02
 
     def why_not(self, run: RunFacts) -> str | None:
-        return next((need.otherwise.format(run=run) for need in self.needs if not need.holds(run)), None)
+        try:
+            return next((need.otherwise.format(run=run) for need in self.needs if not need.holds(run)), None)
+        except Exception as error:
+            return f"asking whether it applies raised {brief(error)}"
 
 
 CPU = Need(lambda run: run.model.device.type == "cpu", "the run is not on a CPU")

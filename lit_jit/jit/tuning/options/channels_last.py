@@ -80,7 +80,8 @@ class ChannelsLast(RuntimeOption):
             kind = (network.training, *(image.shape for image in images))
             if kind not in checked and len(checked) < _MOST_CHECKS:
                 checked.add(kind)
-                self.fault = _check(network, args, kwargs)
+                with self.standing_down_on_error():
+                    self.fault = _check(network, args, kwargs)
             if not self.fault:
                 with self._undone_on_error(network, images[0].device):
                     return _in_channels_last(usual, args, kwargs)

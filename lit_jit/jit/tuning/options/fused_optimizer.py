@@ -67,15 +67,19 @@ class FusedOptimizer(RuntimeOption):
         """Lightning runs the whole step inside the optimizer's closure, and only then are there gradients."""
         closure: Callable[[], object] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
-            self._fuse(optimizer)
+            self._try_to_fuse(optimizer)
             return None
 
         def then_fuse() -> object:
             loss = closure()
-            self._fuse(optimizer)
+            self._try_to_fuse(optimizer)
             return loss
 
         return args[:1], kwargs | {"closure": then_fuse}
+
+    def _try_to_fuse(self, optimizer: Optimizer) -> None:
+        with self.standing_down_on_error():
+            self._fuse(optimizer)
 
     def _fuse(self, optimizer: Optimizer) -> None:
         groups = [group for group in optimizer.param_groups if _is_open(group) and _suits(optimizer, group)]
