@@ -9,7 +9,7 @@ NEEDS_CAUSAL_LM := tests/jit/tuning/test_kernels.py
 # One thread a worker: the models are tiny, and most of the time goes to tracing and importing.
 pytest = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)" $(ARGS)
 
-.PHONY: run test test-all lint smoke bench bench-dpo bench-callback gpu-check reference test-torch test-oldest test-newest test-light
+.PHONY: run test test-all lint smoke bench bench-dpo bench-callback gpu-check reference test-torch test-oldest test-newest test-light test-libraries
 
 run: $(READY)
 	$(BIN)/python -m recipes.squad --data sample $(ARGS)
@@ -69,6 +69,13 @@ test-light:
 	.venv-light/bin/pip install --quiet torch==$(TORCH) lightning
 	.venv-light/bin/pip install --quiet --no-deps .
 	cd .venv-light && awk '/^```$$/ && found {exit} found; /^```python/ {found=1}' ../README.md | bin/python -
+
+# The callback inside public libraries, which pin versions of their own.
+LIBRARIES := 'darts[torch]' chemprop pytorch-forecasting neuralforecast 'gluonts[torch]' scvi-tools
+test-libraries:
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install --quiet torch==$(TORCH) $(LIBRARIES)
+	OMP_NUM_THREADS=1 .venv-libraries/bin/python -m tests.libraries.compare $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

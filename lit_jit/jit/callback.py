@@ -15,6 +15,7 @@ from lit_jit.jit.compat.support import Unsupported, check_names
 from lit_jit.jit.config import JitConfig, as_config, backend_name, unused_options
 from lit_jit.jit.engine.base import Engine, Uncompiled
 from lit_jit.jit.errors import JitConfigError, brief, is_unforeseen
+from lit_jit.jit.keepsake import Keepsake
 from lit_jit.jit.report import JitReport, totals
 from lit_jit.lightning_internals import callbacks_of
 
@@ -44,8 +45,9 @@ class JitTransform(namespaces.Callback):
         self.config = [as_config(item) for item in given] if is_list else as_config(given)  # type: ignore[union-attr]
         if not isinstance(tune, bool | str | None):
             raise JitConfigError(f"tune is {tune!r}. Use True, False, or the name in an earlier run's report.plan.")
-        self.report = JitReport()
+        self._report = JitReport()
         self._tune = tune
+        self._keepsake = Keepsake() if tune is True else None
         self._skip = (skip,) if isinstance(skip, str) else tuple(skip)
         self._logs = log  # Lightning sets `log` on every callback
         self._configs = [item for item in self._given if backend_name(item)]
@@ -53,6 +55,18 @@ class JitTransform(namespaces.Callback):
             if unused := unused_options(item):
                 rank_zero_warn(f"JitTransform: the {backend_name(item)} backend ignores {' and '.join(unused)}.")
         self._forget()
+
+    @property
+    def report(self) -> JitReport:
+        """Of the latest model. After a spawned fit, it has only that fit's `plan` and `speedup`."""
+        if self._owner is None and self._keepsake and (choice := self._keepsake.read().get("choice")):
+            self._report.plan = self._report.plan or choice["plan"]
+            self._report.speedup = choice["speedup"]
+        return self._report
+
+    @report.setter
+    def report(self, report: JitReport) -> None:
+        self._report = report
 
     def _forget(self, trainer: Trainer | None = None) -> None:
         self._owner: weakref.ref[LightningModule] | None = None
@@ -69,7 +83,7 @@ class JitTransform(namespaces.Callback):
         try:
             check_names(trainer)
         except Unsupported as reason:
-            return Uncompiled(self._given, self.report, str(reason) if self._configs or self._tune else None)
+            return Uncompiled(self._given, self._report, str(reason) if self._configs or self._tune else None)
         # These need torch's private names.
         from lit_jit.jit.backends import check_backend
         from lit_jit.jit.engine.compilation import Compilation
@@ -82,10 +96,9 @@ class JitTransform(namespaces.Callback):
         check_skipped(self._skip)
         rank = trainer.global_rank if trainer else 0
         if self._tune:
-            return Tuner(
-                self._given, self.report, rank, self._tune if isinstance(self._tune, str) else None, self._skip
-            )
-        return Compilation(self._configs, Tracker(self.report, rank))
+            name = self._tune if isinstance(self._tune, str) else None
+            return Tuner(self._given, self._report, rank, name, self._skip, self._keepsake or Keepsake())
+        return Compilation(self._configs, Tracker(self._report, rank))
 
     def _guarded(self, start: Callable[..., None], trainer: Trainer, pl_module: LightningModule, *rest: object) -> None:
         """If the canary fails, or choosing what to compile does, the rest of the run is eager."""
@@ -110,10 +123,13 @@ class JitTransform(namespaces.Callback):
         return self._engine.runs_custom_ops
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: vars(self)[name] for name in ("config", "report", "_configs", "_tune", "_logs", "_skip")}
+        state = {name: getattr(self, name) for name in ("config", "report", "_configs", "_tune", "_logs", "_skip")}
+        return state | {"_keepsake": self._keepsake and self._keepsake.state()}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"_tune": False, "_logs": True, "_skip": ()} | state)
+    def __setstate__(self, state: dict) -> None:
+        for name, value in ({"_tune": False, "_logs": True, "_skip": ()} | state).items():
+            setattr(self, name, value)
+        self._keepsake = Keepsake(state.get("_keepsake")) if self._tune is True else None
         self._forget()
 
     @override

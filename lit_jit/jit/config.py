@@ -23,6 +23,7 @@ class JitConfig:
         thunder_kwargs: Arguments for `thunder.jit`.
         use_onnxruntime: Use ONNX Runtime.
         on_error: `"eager"` warns and goes on when compiling fails; `"raise"` stops.
+        check: Compare each graph with eager, at its first call and then ever more rarely.
         verify: Compare compiled and eager results on the first batch, and time both.
         cache_dir: Keep compiled code here between runs. The folder holds code, so it must be trusted.
         dump_dir: Write each graph here in the backend's readable form.
@@ -40,6 +41,7 @@ class JitConfig:
     verify: bool = False
     cache_dir: str | Path | None = None
     dump_dir: str | Path | None = None
+    check: bool = True
 
     def __post_init__(self) -> None:
         backend_name(self)

@@ -27,6 +27,14 @@ class RandomState:
         finally:
             now.apply()
 
+    @contextmanager
+    def put_back_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.apply()
+            raise
+
     def is_current(self) -> bool:
         now = RandomState(self._accelerators)
         pairs = zip([self._host, *self._accelerators.values()], [now._host, *now._accelerators.values()], strict=True)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 import torch._functorch.config
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
-from lit_jit.heap import keep_freed_memory
+from lit_jit.heap import keep_freed_memory, keeps_freed_memory, watch_heap
 from lit_jit.train.errors import RunError
 
 # A rank with a cold cache compiles while the others wait for it in their first collective.
@@ -107,6 +107,19 @@ def tune_process(keeps_memory: bool = True) -> None:
     _recompute_pointwise()
     if keeps_memory:
         keep_freed_memory()
+
+
+class HeapWatch(Callback):
+    """Bounds the heap that `tune_process` keeps."""
+
+    def __init__(self) -> None:
+        self._is_needed = keeps_freed_memory()
+
+    def _watch(self, *args: object, **kwargs: object) -> None:
+        if self._is_needed:
+            watch_heap()
+
+    on_train_batch_end = on_validation_batch_end = _watch
 
 
 def _recompute_pointwise() -> None:

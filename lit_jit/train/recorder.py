@@ -23,6 +23,7 @@ from lit_jit.train.checkpointing.callback import Checkpoints
 from lit_jit.train.checkpointing.files import AtomicCheckpointIO
 from lit_jit.train.checkpointing.resume import Resumable
 from lit_jit.train.checkpointing.signals import PromptExit
+from lit_jit.train.hardware import HeapWatch
 from lit_jit.train.logging.metrics_file import MetricsFile, plot_curves
 from lit_jit.train.logging.monitor import Monitor
 from lit_jit.train.run import Run, Stage
@@ -143,7 +144,7 @@ def wired(trainer: Trainer, run: Run, settings: Settings) -> AbstractContextMana
         loggers.append(metrics_file)
 
     monitor = Monitor()
-    callbacks += [PromptExit(), monitor, Resumable(settings), Recorder(run, monitor, metrics_file)]
+    callbacks += [PromptExit(), HeapWatch(), monitor, Resumable(settings), Recorder(run, monitor, metrics_file)]
     callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))  # those go last, as in any Trainer
 
     checkpoint_io = trainer.strategy.checkpoint_io

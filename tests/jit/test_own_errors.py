@@ -40,7 +40,7 @@ def test_measuring(place, break_at):
     ("place", "plan"),
     [
         (f"{TUNING}.live.guess_compile_seconds", "eager"),
-        (f"{TUNING}.race.Race._log_gains", "eager + heap kept"),
+        (f"{TUNING}.race.Race._log_gains", "eager"),
         (f"{TUNING}.plan_store._hardware", "eager + fused optimizer + channels_last + heap kept"),
     ],
 )
@@ -48,7 +48,7 @@ def test_searching(place, plan, break_at):
     break_at(place)
     clock, transform = tuned(use_torch=False, torch_kwargs={}, cache_dir="cache")
     with own_warnings() as warnings:
-        assert_same_state(train(clock, transform, batches=60), train(batches=60))
+        assert_same_state(train(clock, transform, batches=80), train(batches=80))
     assert len(warnings) == 1
     assert "raised KeyError: 'ours'" in warnings[0]
     assert transform.report.plan == plan
@@ -61,13 +61,13 @@ def test_searching(place, plan, break_at):
         (f"{TUNING}.options.fused_optimizer._suits", "fused optimizer"),
         (f"{TUNING}.options.channels_last.ChannelsLast._entry", "channels_last"),
         (f"{TUNING}.options.channels_last.Comparison", "channels_last"),
-        ("lit_jit.jit.checks.comparison.holds_a_collective", "blocks"),
+        ("lit_jit.jit.checks.checker.comparison_for", "blocks"),
     ],
 )
 def test_an_option(place, option, break_at):
     break_at(place)
     clock, transform = tuned(skip=["whole step"])
-    assert_same_state(train(clock, transform, batches=70), train(batches=70))
+    assert_same_state(train(clock, transform, batches=90), train(batches=90))
     assert option not in transform.report.plan
     (outcome,) = [outcome for name, outcome in outcomes(transform).items() if option in name]
     assert outcome.endswith("raised KeyError: 'ours'")
@@ -76,7 +76,7 @@ def test_an_option(place, option, break_at):
 def test_asking_whether_an_option_applies(break_at):
     break_at(f"{TUNING}.options.fused_optimizer.can_fuse")
     clock, transform = tuned(use_torch=False, torch_kwargs={})
-    train(clock, transform, batches=50)
+    train(clock, transform, batches=60)
     assert transform.report.not_tried["fused optimizer"].endswith("raised KeyError: 'ours'")
     assert "channels_last" in transform.report.plan
 

@@ -55,6 +55,7 @@ class CompilerSettings:
 
     jit: Literal["torch", "thunder", "onnxruntime", "off"] = setting("torch", "torch, thunder, onnxruntime or off")
     tune: bool = setting(False, "time several plans on this run, and keep the fastest")
+    skip: str | None = setting(None, "options that tuning leaves alone, with commas between them")
     cuda_graphs: bool = setting(False, "torch.compile's reduce-overhead mode")
     verify: bool = setting(False, "check each compiled module against eager")
     cache_dir: str | None = setting(None, "a folder that keeps compiled code between runs")
@@ -64,4 +65,5 @@ class CompilerSettings:
         config = fdl.Config(lit_jit.JitConfig, verify=self.verify, cache_dir=self.cache_dir, **backend)
         if self.cuda_graphs:
             config.torch_kwargs = {"mode": "reduce-overhead"}
-        return fdl.Config(lit_jit.JitTransform, config, tune=self.tune)
+        skipped = [name.strip() for name in self.skip.split(",")] if self.skip else []
+        return fdl.Config(lit_jit.JitTransform, config, tune=self.tune, skip=skipped)

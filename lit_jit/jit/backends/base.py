@@ -44,6 +44,10 @@ class Backend(ABC):
     def check(cls, config: JitConfig) -> None:
         """Raise JitConfigError for options that cannot work."""
 
+    def redraws(self, inputs: list) -> bool:
+        """Whether its code for a graph with these inputs may draw other random numbers than eager code."""
+        return True
+
     @abstractmethod
     def compile(self, graph: GraphModule, inputs: list) -> Callable:
         """A callable that computes `graph` and supports autograd. Raise if that cannot be built."""

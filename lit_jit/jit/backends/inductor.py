@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from lit_jit.jit.backends.base import Backend, Sink
 from lit_jit.jit.backends.cpu import is_faster_on_one_thread, relu_options
 from lit_jit.jit.backends.floats import floats_kept_fresh
+from lit_jit.jit.backends.rounding import rounding_options
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import JitConfigError, brief
 
@@ -51,13 +52,20 @@ class TorchBackend(Backend):
         if self.name == "inductor" and torch.__version__ < "2.13" and any(map(_clamps_a_float, graph.graph.nodes)):
             raise NotImplementedError("before torch 2.13 it truncates min() and max() of a changing Python float")
         compiler = self._compiler
-        if self.name == "inductor" and all(value.is_cpu for value in inputs if isinstance(value, torch.Tensor)):
+        if self.name == "inductor":
             compiler = compiler_for(self.config.torch_kwargs)
-            threads = {"cpp.threads": 1} if is_faster_on_one_thread(graph) else {}
-            compiler.config = _CPU_DEFAULTS | relu_options() | threads | compiler.config
+            on_cpu = _cpu_options(graph) if _are_on_cpu(inputs) else {}
+            compiler.config = on_cpu | rounding_options(graph) | compiler.config
         dumping = self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext()
         with dumping, floats_kept_fresh(graph):
             return compiler(graph, inputs)
+
+    def redraws(self, inputs: list) -> bool:
+        if self.name != "inductor":
+            return False
+        options = (_CPU_DEFAULTS if _are_on_cpu(inputs) else {}) | self._compiler.config
+        # Masks are drawn in memory order.
+        return not options.get("fallback_random") or bool(options.get("layout_optimization", True))
 
     def _dumping(self) -> AbstractContextManager:
         from torch._inductor.graph import GraphLowering  # its hook sees generated code on cache hits too
@@ -69,6 +77,15 @@ class TorchBackend(Backend):
                 path.write_text(code, encoding="utf-8")
 
         return patch.object(GraphLowering, "save_output_code", save)
+
+
+def _cpu_options(graph: GraphModule) -> dict[str, object]:
+    threads = {"cpp.threads": 1} if is_faster_on_one_thread(graph) else {}
+    return {**_CPU_DEFAULTS, **relu_options(), **threads}
+
+
+def _are_on_cpu(inputs: list) -> bool:
+    return all(value.is_cpu for value in inputs if isinstance(value, torch.Tensor))
 
 
 def _clamps_a_float(node: torch.fx.Node) -> bool:

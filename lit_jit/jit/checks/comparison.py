@@ -1,34 +1,32 @@
-"""Runs a module or a graph eagerly and in another way, on throwaway copies, and compares the results.
+"""Runs a module or a graph eagerly and in another way, on throwaway copies, and compares the results."""
 
-`verify=True` uses this, and so does each plan of a tuner before it may train.
-"""
-
-import copy
-import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
 
+from lit_jit.jit.checks.copies import Change, Copier, Fence, Uncheckable, WritesOutside, tensors_in
+from lit_jit.jit.checks.sketch import Sketch, sketch_of
 from lit_jit.jit.compat import internals
-from lit_jit.jit.compat.internals import OperatorBase, TorchDispatchMode, tree_leaves, without_modes
 from lit_jit.jit.errors import brief
 from lit_jit.jit.random_state import RandomState
-from lit_jit.tolerances import COMPILED, distance, rounds_fp32
+from lit_jit.tolerances import COMPILED, rounds_fp32
 
 Execute = Callable[[nn.Module, tuple, dict[str, object]], object]
-Result = dict[str, Tensor]
-Change = Callable[[Tensor], Tensor]
-Value = TypeVar("Value")
+Results = dict[str, Sketch]
 
 _HALF = (torch.float16, torch.bfloat16)
-_NUDGE = 5e-5  # far above rounding, so that it is sure to flip more ReLUs than rounding does
+_NUDGES = {False: 2e-4, True: 1e-2}  # by whether 16 bits round. Sure to flip more ReLUs than rounding does.
 _STEADY_SIZE = 256  # the norm of a smaller tensor's noise is itself too noisy to go by
 _NOISE_MARGIN = 2
+_TRIES = 6
+_PATTERN = 10_007  # random numbers, which repeat over a larger tensor
+
+
+class Failed(Exception):
+    """The candidate raised where eager code did not."""
 
 
 class Comparison:
@@ -39,102 +37,166 @@ class Comparison:
     Attributes:
         original: The module and its arguments, which no run touches.
         eager: The way that the others are compared with.
+        names: Of input tensors, by their position among those.
         dropout: Whether the copies keep their training mode.
+        gradients: Whether the runs have a backward pass.
+        random: Whether eager draws random numbers.
+        draws_alike: Whether the candidate leaves the same random state.
+        expected: Eager's results.
+        state_after: Eager's random state.
     """
 
     def __init__(self, module: nn.Module, args: tuple, kwargs: dict[str, object], eager: Execute) -> None:
         self.original = (module, args, kwargs)
         self.eager = eager
         tensors = tensors_in([list(module.parameters()), args, kwargs])
-        self.device = tensors[0].device if tensors else torch.device("cpu")
-        self.half = torch.is_autocast_enabled(self.device.type) or any(t.dtype in _HALF for t in tensors)
+        self.device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+        half = torch.is_autocast_enabled(self.device.type) or any(tensor.dtype in _HALF for tensor in tensors)
+        self.is_rounded = half or rounds_fp32(self.device, convolutions=True)
+        self.names: Mapping[int, str] = {}
         self.dropout = True
-        self.random = False  # whether eager draws random numbers
-        self.draws_alike = True  # whether the compiled code leaves the same random state
+        self.gradients = True
+        self.random = False
+        self.draws_alike = True
+        self.expected: Results = {}
+        self.state_after = RandomState([self.device])
+        self._shares_weights = True
 
-    def forked_rng(self) -> AbstractContextManager[None]:
-        return RandomState([self.device]).restored()
+    def mismatch(self, candidate: Execute, other_draws: bool | None) -> str | None:
+        """Raises `Uncheckable` or `Failed`. Call it under `aside`.
 
-    def mismatch(self, compiled: Execute, slack: Mapping[str, float] | None = None) -> str | None:
-        """`slack` widens the tolerance for each result, as a share of its size."""
+        `other_draws` says whether the candidate may draw other random numbers. If None, the random state tells.
+        """
         before = RandomState([self.device])
-        # A graph shows its collectives beforehand. A module shows them here, before any other run.
-        is_watched = torch.distributed.is_initialized() and type(self.original[0]) is not nn.Module
-        with before.restored(), _NoCollectives() if is_watched else nullcontext():
-            expected = self._run(self.eager)[0]
+        with before.restored():
+            self.expected = self._first_run()
             self.random = not before.is_current()
-            after = RandomState([self.device])
+            self.state_after = RandomState([self.device])
         with before.restored():
-            actual = self._run(compiled)[0]
-            self.draws_alike = after.is_current()
-        exact = expected
-        is_rounded = self.half or rounds_fp32(self.device, convolutions=True)
-        if is_rounded:
-            # Rounding differs between the two, so each is measured against full precision.
-            with self.forked_rng(), torch.autocast(self.device.type, enabled=False):
-                exact = self._run(self.eager, _widened)[0]
-        if actual.keys() != expected.keys():
-            return f"{', '.join(sorted(actual.keys() ^ expected.keys()))} exists in only one of eager and compiled"
-        scales = _scales(exact)
-        for name, value in exact.items():
-            if actual[name].shape != value.shape:
-                return f"{name} has shape {tuple(actual[name].shape)}, and {tuple(value.shape)} in eager"
-            error = _apart(actual[name], value, scales[name])
-            eagers_error = _apart(expected[name], value, scales[name])
-            allowed = COMPILED.of(is_rounded) + 3 * eagers_error + (slack or {}).get(name, 0.0)
-            finite = torch.equal(actual[name].isfinite(), expected[name].isfinite())
-            if not finite or error > allowed:
-                return f"{name} differs from eager by {error:.2g} of its size"
-        return None
-
-    def noise(self, other_draws: bool) -> dict[str, float]:
-        """How far eager's own results move under slightly other rounding, and under other random numbers if asked."""
-        generator = torch.Generator().manual_seed(0)
-
-        def nudged(tensor: Tensor) -> Tensor:
-            if tensor.is_floating_point() and tensor.layout == torch.strided and tensor.is_contiguous():
-                tensor.mul_(1 + _NUDGE * torch.randn(tensor.shape, generator=generator).to(tensor))
-            return tensor
-
-        before = RandomState([self.device])
-        with before.restored():
-            first = self._run(self.eager)[0]
-            with nullcontext() if other_draws else before.restored():
-                second = self._run(self.eager, nudged)[0]
-        moved = {name: _apart(second[name], first[name], scale) for name, scale in _scales(first).items()}
-        most = max(moved.values(), default=0.0)
-        return {name: moved[name] if value.numel() >= _STEADY_SIZE else most for name, value in first.items()}
+            actual = self._run_candidate(candidate)
+            self.draws_alike = self.state_after.is_current()
+        if fault := _difference_in_form(actual, self.expected):
+            return fault
+        found = self._difference(actual, self.expected, {})
+        if not found:
+            return None
+        redraws = self.random and (not self.draws_alike if other_draws is None else other_draws)
+        self.draws_alike &= not redraws
+        with before.restored(), suppress(Exception):  # the code may refuse the changed inputs
+            found = self._beyond_noise(candidate, actual, redraws)
+        with before.restored(), suppress(Exception):  # a graph that was traced under autocast may refuse fp32
+            if found and self.is_rounded and self._is_as_near_to_fp32(actual):
+                return None
+        return found
 
     def seconds(self, execute: Execute) -> float:
         return min(self._run(execute)[1] for _ in range(3))
 
-    def _run(self, execute: Execute, change: Change | None = None) -> tuple[Result, float]:
-        copies: dict[int, object] = {}
-        module, args, kwargs = _clone(self.original, copies, change)
+    def _first_run(self) -> Results:
+        try:
+            with suppress(WritesOutside), RandomState([self.device]).put_back_on_error():
+                return self._run(self.eager, is_fenced=True)[0]
+            self._shares_weights = False
+            return self._run(self.eager, is_fenced=True)[0]
+        except (Uncheckable, torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            raise Uncheckable(f"it does not run on copies ({brief(error)})") from error
+
+    def _run_candidate(self, candidate: Execute) -> Results:
+        try:
+            return self._run(candidate)[0]
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            raise Failed(brief(error)) from error
+
+    def _beyond_noise(self, candidate: Execute, actual: Results, redraws: bool) -> str | None:
+        """In a deep network, another rounding flips a few ReLUs or ties, and eager's own results then move as much.
+
+        One sample of that noise may be small by chance, and one of the candidate's own draws may be unusual.
+        """
+        slack: dict[str, float] = {}
+        scales = _scales(self.expected)
+        for attempt in range(_TRIES):
+            with nullcontext() if redraws else RandomState([self.device]).restored():
+                if redraws and not attempt:
+                    self.state_after.apply()
+                other = self._run(self.eager, _nudge(_NUDGES[self.is_rounded], attempt))[0]
+            moved = {name: other[name].apart(sketch, scales[name]) for name, sketch in self.expected.items()}
+            most = max(moved.values())
+            for name, sketch in self.expected.items():
+                share = moved[name] if sketch.shape.numel() >= _STEADY_SIZE else most
+                slack[name] = max(slack.get(name, 0.0), _NOISE_MARGIN * share)
+            if not (found := self._difference(actual, self.expected, slack)):
+                return None
+            actual = self._run(candidate)[0] if redraws else actual
+        return found
+
+    def _is_as_near_to_fp32(self, actual: Results) -> bool:
+        """Eager code may round much more than compiled code does, as when it adds many numbers in 16 bits."""
+        shared = self._shares_weights
+        self._shares_weights &= not any(tensor.dtype in _HALF for tensor in self._weights())
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                exact = self._run(self.eager, lambda tensor: tensor.float() if tensor.dtype in _HALF else tensor)[0]
+        finally:
+            self._shares_weights = shared
+        slack = {name: 3 * self.expected[name].apart(exact[name], scale) for name, scale in _scales(exact).items()}
+        return not self._difference(actual, exact, slack)
+
+    def _weights(self) -> list[Tensor]:
+        module, args, _ = self.original
+        return [*module.parameters(), *(value for value in args if isinstance(value, nn.Parameter))]
+
+    def _difference(self, actual: Results, expected: Results, slack: Mapping[str, float]) -> str | None:
+        """`slack` widens the tolerance for each result, as a share of its size."""
+        for name, scale in _scales(expected).items():
+            if expected[name].not_finite and name.startswith("gradient"):  # the made-up direction may be at fault
+                continue
+            if actual[name].not_finite and not expected[name].not_finite:
+                return f"{name} has {actual[name].not_finite} values that are not finite, and none in eager"
+            error = actual[name].apart(expected[name], scale)
+            if error > COMPILED.of(self.is_rounded) + slack.get(name, 0.0):
+                return f"{name} differs from eager by {error:.2g} of its size"
+        return None
+
+    def _run(
+        self, execute: Execute, change: Change = lambda tensor: tensor, is_fenced: bool = False
+    ) -> tuple[Results, float]:
+        copier = Copier(self._shares_weights, change)
+        module, args, kwargs = copier.copy(self.original)
         if not self.dropout:
             for part in module.modules():
                 part.training &= hasattr(part, "running_mean")  # batch statistics are not random
-        leaves = {f"gradient of input {i}": t for i, t in enumerate(tensors_in([args, kwargs]))}
-        leaves |= {f"gradient of {name}": p for name, p in module.named_parameters()}
-        leaves = {name: t for name, t in leaves.items() if t.requires_grad}
+        inputs = {self.names.get(i, f"input {i}"): tensor for i, tensor in enumerate(tensors_in([args, kwargs]))}
+        leaves = {name: t for name, t in (inputs | dict(module.named_parameters())).items() if t.requires_grad}
+        is_graph = type(module) is nn.Module  # it has no tensor but its inputs, and shows its collectives beforehand
+        fence = Fence(copier.own) if is_fenced and (copier.shares or not is_graph) else nullcontext()
         start = self._now()
-        outputs = tensors_in(execute(module, args, kwargs))
+        with fence:
+            outputs = tensors_in(execute(module, args, kwargs))
         seconds = self._now() - start
-        result = {f"output {i}": t for i, t in enumerate(outputs)}
-        outputs = [t for t in outputs if t.requires_grad]
-        if outputs and leaves:
-            generator = torch.Generator().manual_seed(0)
-            directions = [torch.randn(t.shape, generator=generator).to(t) for t in outputs]
-            start = self._now()
-            with torch.autocast(self.device.type, enabled=False):
-                gradients = torch.autograd.grad(outputs, list(leaves.values()), directions, materialize_grads=True)
-            seconds += self._now() - start
-            result |= zip(leaves, gradients, strict=True)
-        result |= {f"buffer {name}": t for name, t in module.named_buffers()}
-        # A graph gets the buffers that it updates as inputs.
-        inputs = enumerate(tensors_in([args, kwargs]))
-        result |= {f"input {i}": t for i, t in inputs if not isinstance(t, nn.Parameter)}
-        return {name: _comparable(tensor) for name, tensor in result.items()}, seconds
+        with torch.autocast(self.device.type, enabled=False):
+            results = {f"output {i}": sketch_of(tensor) for i, tensor in enumerate(outputs)}
+            outputs = [tensor for tensor in outputs if tensor.requires_grad]
+            if outputs and leaves and self.gradients:
+                with fence:
+                    gradients, backward_seconds = self._differentiate(outputs, list(leaves.values()))
+                seconds += backward_seconds
+                results |= {f"gradient of {name}": sketch_of(t) for name, t in zip(leaves, gradients, strict=True)}
+            results |= {f"buffer {name}": sketch_of(tensor) for name, tensor in module.named_buffers()}
+            # A graph gets the buffers that it updates as inputs.
+            results |= {f"value of {n}": sketch_of(t) for n, t in inputs.items() if not isinstance(t, nn.Parameter)}
+        return results, seconds
+
+    def _differentiate(self, outputs: list[Tensor], leaves: list[Tensor]) -> tuple[tuple[Tensor, ...], float]:
+        """It empties `outputs`, so that they are freed as they would be in a real step."""
+        loss = sum(map(_Direction.apply, outputs), torch.zeros((), device=self.device))
+        outputs.clear()
+        start = self._now()
+        gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+        return gradients, self._now() - start
 
     def _now(self) -> float:
         if self.device.type != "cpu":
@@ -142,33 +204,60 @@ class Comparison:
         return time.perf_counter()
 
 
-def _scales(results: Result) -> dict[str, float]:
+class _Direction(torch.autograd.Function):
+    """Makes an output's gradient only when it is needed. It repeats a short random pattern, which is quick."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, output: Tensor) -> Tensor:
+        vars(ctx).update(shape=output.shape, like=torch.empty(0, dtype=output.dtype, device=output.device))
+        return torch.zeros((), device=output.device)
+
+    @staticmethod
+    def backward(ctx: torch.autograd.function.FunctionCtx, _: Tensor) -> Tensor:
+        count = vars(ctx)["shape"].numel()
+        pattern = _pattern(torch.randn, count, seed=0).to(vars(ctx)["like"])
+        return pattern.repeat(count // len(pattern) + 1)[:count].view(vars(ctx)["shape"])
+
+
+def _pattern(draw: Callable[..., Tensor], count: int, seed: int) -> Tensor:
+    return draw(min(max(count, 1), _PATTERN), generator=torch.Generator().manual_seed(seed), device="cpu")
+
+
+def _nudge(size: float, attempt: int) -> Change:
+    """It only shrinks, which keeps a probability one. Attempts come in opposite pairs, so that one flips a near tie."""
+
+    def nudged(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or tensor.layout != torch.strided or 0 in tensor.stride():
+            return tensor
+        count = tensor.numel()
+        shares = _pattern(torch.rand, count, seed=attempt // 2)
+        factors = (1 - size * (1 - shares if attempt % 2 else shares)).to(tensor)
+        return tensor.mul_(factors.repeat(count // len(factors) + 1)[:count].view(tensor.shape))
+
+    return nudged
+
+
+def _difference_in_form(actual: Results, expected: Results) -> str | None:
+    if actual.keys() != expected.keys():
+        return f"{', '.join(sorted(actual.keys() ^ expected.keys()))} exists in only one of eager and compiled"
+    for name, sketch in expected.items():
+        if actual[name].shape != sketch.shape:
+            return f"{name} has shape {tuple(actual[name].shape)}, and {tuple(sketch.shape)} in eager"
+    return None
+
+
+def _scales(results: Results) -> dict[str, float]:
     """A result that is zero in theory is all rounding, as a running mean behind another batch norm is.
 
     So a gradient is judged against the other gradients, and a buffer against numbers of an ordinary size.
     """
-    norms = {name: float(value.nan_to_num(0, 0, 0).norm()) for name, value in results.items()}
-    for name, value in results.items():
-        if name.startswith(("buffer", "input")):
-            norms[name] = max(norms[name], 1e-2 * value.numel() ** 0.5)
+    norms = {name: sketch.norm for name, sketch in results.items()}
+    for name, sketch in results.items():
+        if name.startswith(("buffer", "value")):
+            norms[name] = max(norms[name], 1e-2 * sketch.shape.numel() ** 0.5)
     gradients = {name: norm for name, norm in norms.items() if name.startswith("gradient")}
     floor = 1e-2 * max(gradients.values(), default=0.0)
     return norms | {name: max(norm, floor) for name, norm in gradients.items()}
-
-
-def _comparable(tensor: Tensor) -> Tensor:
-    """Dense, and in fp32 or wider."""
-    return tensor.detach().to_dense().to(torch.result_type(tensor, torch.ones(1)))
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALF else tensor
-
-
-def _apart(actual: Tensor, expected: Tensor, size: float) -> float:
-    """Where both are finite. Whether they overflow in the same places is asked separately."""
-    finite = actual.isfinite() & expected.isfinite()
-    return distance(actual.where(finite, 0), expected.where(finite, 0), size)
 
 
 def of_graph(function: Callable[..., object]) -> Execute:
@@ -176,116 +265,13 @@ def of_graph(function: Callable[..., object]) -> Execute:
     return lambda module, args, kwargs: function(*args)
 
 
-def tensors_in(tree: object) -> list[Tensor]:
-    found = []
-    for leaf in tree_leaves(tree):
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            found += tensors_in(attributes_of(leaf))
-    return found
-
-
-def attributes_of(value: object) -> dict[str, object]:
-    """Those in `__slots__` too."""
-    state = object.__getstate__(value)
-    parts: tuple = state if isinstance(state, tuple) else (state,)
-    return {name: item for part in parts if part for name, item in part.items()}
-
-
-def _clone(value: Value, copies: dict[int, object], change: Change | None) -> Value:
-    """Copy tensors and whatever holds them. `deepcopy` refuses activations and FSDP modules, and copies configs."""
-    if id(value) in copies:
-        return cast(Value, copies[id(value)])
-    if isinstance(value, Tensor):
-        wanted = value.requires_grad
-        data = internals.copy_with_strides(value.detach())
-        data = change(data) if change else data
-        if isinstance(value, nn.Parameter):
-            copies[id(value)] = nn.Parameter(data, wanted)
-        else:  # not a leaf, so that the module may change it in place
-            copies[id(value)] = internals.copy_with_strides(data.requires_grad_()) if wanted else data
-    elif isinstance(value, tuple):
-        items = [_clone(item, copies, change) for item in value]
-        kind = type(value)
-        is_named = hasattr(value, "_fields")
-        copies[id(value)] = kind(*items) if is_named else kind(items)
-    elif isinstance(value, list):
-        copies[id(value)] = [_clone(item, copies, change) for item in value]
-    elif isinstance(value, dict):
-        copies[id(value)] = mapping = copy.copy(value)
-        for key, item in value.items():
-            mapping[key] = _clone(item, copies, change)
-    elif _is_stateful(value):
-        copies[id(value)] = twin = object.__new__(type(value))
-        for name, item in attributes_of(value).items():
-            if name in getattr(value, "__dict__", ()):
-                vars(twin)[name] = None if name == "_compiled_call_impl" else _clone(item, copies, change)
-            else:
-                object.__setattr__(twin, name, _clone(item, copies, change))
-    else:
-        return value
-    return cast(Value, copies[id(value)])
-
-
-def _is_stateful(value: object) -> bool:
-    if isinstance(value, nn.Module):
-        return not hasattr(type(value), "trainer")  # a reference back to the LightningModule is not part of the block
-    if callable(value) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):
-        return False
-    is_cache = hasattr(value, "update") and not hasattr(value, "to_dict")  # a config has both
-    return is_cache or bool(tensors_in(attributes_of(value)))
-
-
-def difference(comparison: Comparison, candidate: Execute, draws_may_differ: bool) -> str | None:
-    """Why the candidate must not train, if there is a reason."""
+@contextmanager
+def aside(device: torch.device) -> Iterator[None]:
+    """What runs inside leaves no trace in the random state, an activation checkpoint, autocast's cache or a mode."""
+    caches = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
     try:
-        with comparison.forked_rng(), internals.outside_checkpoints(), without_modes():
-            found = _mismatch(comparison, candidate, draws_may_differ)
-    except (torch.OutOfMemoryError, MemoryError):
-        return "it ran out of memory"
-    except Exception as error:
-        return f"it failed: {brief(error)}"
-    return found and f"it is wrong: {found}"
-
-
-def _mismatch(comparison: Comparison, candidate: Execute, draws_may_differ: bool) -> str | None:
-    found = comparison.mismatch(candidate)
-    if found and comparison.random and any(comparison.original[0].children()):
-        comparison.dropout = False  # a network can switch it off, which a graph cannot
-        found = comparison.mismatch(candidate)
-    if not found:
-        return None
-    # In a deep network, another rounding flips a few ReLUs, and eager's own gradients then move as much.
-    noise = comparison.noise(other_draws=draws_may_differ or not comparison.draws_alike)
-    return comparison.mismatch(candidate, {name: _NOISE_MARGIN * share for name, share in noise.items()})
-
-
-def check_graph(
-    source: GraphModule, compiled: Callable[..., object], inputs: Sequence[object], draws_may_differ: bool
-) -> str | None:
-    if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors_in(list(inputs))):
-        return "it cannot be checked, since its inputs are sharded or of a tensor subclass"
-    if holds_a_collective(source):
-        return "it cannot be checked on one rank alone, since it holds a collective"
-    comparison = Comparison(nn.Module(), tuple(inputs), {}, of_graph(source))
-    return difference(comparison, of_graph(compiled), draws_may_differ)
-
-
-def holds_a_collective(graph: GraphModule) -> bool:
-    """Also in the body of a custom autograd function or a checkpoint."""
-    parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
-    return any("c10d" in str(node.target) for part in parts for node in part.graph.nodes)
-
-
-class _NoCollectives(TorchDispatchMode):
-    """Ranks check at different times, so a collective in a check would find no partner."""
-
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(
-        self, func: OperatorBase, types: object, args: tuple = (), kwargs: dict[str, object] | None = None
-    ) -> object:
-        if "c10d" in str(func):
-            raise RuntimeError("it holds a collective, so one rank alone cannot check it")
-        return func(*args, **(kwargs or {}))
+        with RandomState([device]).restored(), internals.outside_checkpoints(), internals.without_modes():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lit_jit.jit.checks.comparison import Comparison, Execute, holds_a_collective, of_graph, tensors_in
-from lit_jit.jit.compat import internals
+from lit_jit.jit.checks.comparison import Comparison, Execute, Failed, aside, of_graph
+from lit_jit.jit.checks.copies import Uncheckable
+from lit_jit.jit.checks.graphs import comparison_for
 from lit_jit.jit.compat.entry import own_forward
 from lit_jit.jit.errors import CompileError, brief
 from lit_jit.jit.runtime.graph import CompiledGraph
@@ -32,12 +33,12 @@ def verify_once(group: Group, module: nn.Module, args: tuple, kwargs: dict[str, 
     compiled = _through(group)
     mismatch = None
     with _unnoticed(group, comparison, outcome):
-        found = comparison.mismatch(compiled)
+        found = comparison.mismatch(compiled, other_draws=False)
         if found and comparison.random:
             # Compilers may draw other random numbers than eager, so compare a second compile without dropout.
             twin = Group(dataclasses.replace(group.config, dump_dir=None), report.kind, "verify", Tracker())
             comparison.dropout = False
-            found = comparison.mismatch(_through(twin))
+            found = comparison.mismatch(_through(twin), other_draws=False)
             comparison.dropout = True
             outcome["result"] = "matches eager with dropout off"
             if found and comparison.random:
@@ -58,18 +59,16 @@ def verify_graph(group: Group, graph: CompiledGraph, inputs: Sequence[object]) -
     outcome = group.report.verify or {"gradients": False, "result": _MATCHES}
     group.report.verify = outcome
     outcome["gradients"] |= torch.is_grad_enabled()
-    if any(type(value) not in (Tensor, nn.Parameter) for value in tensors_in(list(inputs))):
-        outcome["result"] = "not checked, because its parameters are sharded or of a tensor subclass"
+    try:
+        comparison = comparison_for(graph.source, inputs)
+    except Uncheckable as reason:
+        outcome["result"] = f"not checked, because {reason}"
         return True
-    if holds_a_collective(graph.source):
-        outcome["result"] = "not checked, because it holds a collective"
-        return True
-    eager = of_graph(graph.source)
+    eager = comparison.eager
     compiled = of_graph(graph.compiled)
-    comparison = Comparison(nn.Module(), tuple(inputs), {}, eager)
     mismatch = None
     with _unnoticed(group, comparison, outcome):
-        found = comparison.mismatch(compiled)
+        found = comparison.mismatch(compiled, other_draws=False)
         if found and comparison.random and not comparison.draws_alike:
             outcome["result"] = "not checked, because it draws other random numbers than eager"
         else:
@@ -90,11 +89,14 @@ def _unnoticed(group: Group, comparison: Comparison, outcome: dict) -> Iterator[
     paused = meter.paused() if meter else nullcontext()
     with group.counts.rehearsing():
         try:
-            with comparison.forked_rng(), internals.outside_checkpoints(), paused:
+            with aside(comparison.device), paused:
                 yield
-        except CompileError:
-            raise
+        except Uncheckable as reason:
+            outcome["result"] = f"not checked, because {reason}"
         except Exception as error:
+            cause = error.__cause__ if isinstance(error, Failed) else error
+            if isinstance(cause, CompileError):
+                raise cause from None
             outcome["result"] = f"not checked, because it does not run on copies ({brief(error)})"
 
 

@@ -30,7 +30,7 @@ def _compile_and_differentiate() -> None:
     module = Canary()
     meter = Meter(module)
     tracker = Tracker(policy=FailurePolicy(Mode.TRIAL), meter=meter)
-    group = Group(JitConfig(torch_kwargs={"backend": "aot_eager"}), "canary", "canary", tracker)
+    group = Group(JitConfig(torch_kwargs={"backend": "aot_eager"}, check=False), "canary", "canary", tracker)
     group.rules.is_step = True  # a step's settings include a module's
     install(module, "canary", group)
     values = torch.tensor([1.0, 2.0], device="cpu", requires_grad=True)

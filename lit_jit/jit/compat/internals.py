@@ -74,6 +74,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_recomputing() -> bool:
+    """Whether an activation checkpoint is repeating a forward pass, which must save the same tensors again."""
+    return in_backward() and has_saved_tensor_hooks()
+
+
 def before_each_backward(note: Callable[[bool], None]) -> AbstractContextManager[None]:
     """`note` gets `create_graph`. Both `backward` and `grad` come through here, however they were imported."""
     run = torch.autograd._engine_run_backward
@@ -100,6 +105,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def hooks_of(module: nn.Module) -> list[object]:
+    kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 
@@ -119,6 +129,19 @@ def copy_with_strides(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_contiguous():
         return tensor.clone()
     return clone_preserve_strides(tensor)
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same number for all tensors that share their memory."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def written_arguments(operator: OperatorBase, args: tuple, kwargs: dict[str, object]) -> list[object]:
+    if not isinstance(operator, OpOverload) or not operator._schema.is_mutable:
+        return []
+    declared = operator._schema.arguments
+    values = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return [values.get(argument.name) for argument in declared if argument.alias_info and argument.alias_info.is_write]
 
 
 def has_saved_tensor_hooks() -> bool:

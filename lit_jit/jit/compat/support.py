@@ -36,7 +36,7 @@ NAMES = {
     "torch.nn.Module": "_call_impl _compiled_call_impl _wrapped_call_impl",
     "torch.nn.modules.module": "_has_any_global_hook",
     "torch.ops.aten": """_cudnn_rnn _native_multi_head_attention _safe_softmax
-        _scaled_dot_product_flash_attention_for_cpu linear.default._op_dk""",
+        _scaled_dot_product_flash_attention_for_cpu linear.default._op_dk linear.default._schema""",
 }
 # Those that only an instance has, by their owner's path from the Trainer.
 ON_THE_TRAINER = {

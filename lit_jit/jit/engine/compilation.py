@@ -1,6 +1,7 @@
 """One list of configs at work on one LightningModule, batch by batch."""
 
 import dataclasses
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 
@@ -88,6 +89,8 @@ class Compilation(Engine):
         self._calls_before = {id(module): sum(module.calls.values()) for module in self.report.modules}
         self._runs_before = self.tracker.graph_runs
         self.tracker.waiting = []
+        self.tracker.step = trainer.global_step
+        self.tracker.thread = threading.get_ident()
         if trainer.training and _MEASURING not in self.tracker.policy.lost:
             with self._measuring():
                 self._coverage.start_step(pl_module, trainer.global_step)
@@ -96,12 +99,14 @@ class Compilation(Engine):
             self._intercepted = step.intercept(trainer, name, self.selection.steps.get(name), self.tracker)
 
     def add_loss(self, loss: Tensor) -> None:
+        self.tracker.start_backward()
         if self.tracker.meter is not None:
             with self._measuring():
                 self.tracker.meter.add_loss(loss)
 
     def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._intercepted.close()
+        self.tracker.start_backward()  # the step has called `backward` itself, or had none
         self.tracker.end_batch()
         self.report.steps += trainer.training
         if not self.configs:

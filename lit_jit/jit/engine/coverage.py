@@ -90,7 +90,8 @@ class CoverageMonitor:
         if report.coverage >= _LOW or not self._policy.is_talkative:
             return
         largest = report.left_eager[0].advice if report.left_eager else ""
-        if largest in self._policy.warned or (self._policy.warned and not report.graphs):
+        has_given_up = any(group.eager and group.report.fallbacks for group in self._selection.groups)
+        if largest in self._policy.warned or has_given_up or (self._policy.warned and not report.graphs):
             return  # that had its own warning
         if not report.graphs:
             self._warn_of_zero_graphs(pl_module)

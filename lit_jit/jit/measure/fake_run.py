@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from lit_jit.jit.compat import internals
-from lit_jit.jit.compat.internals import FakeTensorMode, OperatorBase, without_modes
+from lit_jit.jit.compat.internals import FakeTensorMode, OperatorBase, storage_of, without_modes
 from lit_jit.jit.measure.flops import Flops, FlopWatcher
 
 # Operators whose backward gives zeros for zeros, whatever their inputs. Others can give 0 * inf.
@@ -69,14 +69,14 @@ def _fake_run(graph: GraphModule, inputs: Sequence[object]) -> FakeRun:
     fakes = {i: _fake(mode, value) for i, value in enumerate(inputs) if isinstance(value, Tensor)}
     edges = {fake.grad_fn: i for i, fake in fakes.items() if fake.grad_fn is not None}
     versions = {i: fake._version for i, fake in fakes.items() if not fake.is_inference()}  # noqa: SLF001
-    storages = {i: _storage(fake) for i, fake in fakes.items()}
+    storages = {i: storage_of(fake) for i, fake in fakes.items()}
     fake_run = FakeRun(random=False)
     with mode, _Watcher(fake_run) as watcher:
         outputs = graph(*(fakes.get(i, value) for i, value in enumerate(inputs))) or ()
 
     placeholders = graph.graph.find_nodes(op="placeholder")
     for i, version in versions.items():
-        changed = fakes[i]._version != version or _storage(fakes[i]) != storages[i] or _uses_data(placeholders[i])  # noqa: SLF001
+        changed = fakes[i]._version != version or storage_of(fakes[i]) != storages[i] or _uses_data(placeholders[i])  # noqa: SLF001
         is_statistic = any(fakes[i] is value for value in watcher.statistics)
         is_counter = changed and not fakes[i].requires_grad and _is_only_counted_up(placeholders[i])
         if is_statistic or is_counter:
@@ -85,7 +85,7 @@ def _fake_run(graph: GraphModule, inputs: Sequence[object]) -> FakeRun:
             fake_run.changed_inputs.append(i)
     unchanged = {storage for i, storage in storages.items() if i not in fake_run.changed_inputs}
     tensors = {i: output for i, output in enumerate(outputs) if isinstance(output, Tensor)}
-    fake_run.views_of_inputs = {i for i, output in tensors.items() if _storage(output) in unchanged}
+    fake_run.views_of_inputs = {i for i, output in tensors.items() if storage_of(output) in unchanged}
     histories = [ancestors([getattr(output, "grad_fn", None)]) for output in outputs]
     fake_run.gradients_reach = [{edges[node] for node in history if node in edges} for history in histories]
     fake_run.may_blow_up = [{id(node) for node in history if not _LINEAR.match(node.name())} for history in histories]
@@ -103,10 +103,6 @@ def _fake(mode: FakeTensorMode, tensor: Tensor) -> Tensor:
         return fake
     with mode, torch.enable_grad():
         return internals.copy_with_strides(fake.requires_grad_())
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)  # noqa: SLF001
 
 
 def _uses_data(placeholder: torch.fx.Node) -> bool:

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.fx import Node
 
-from lit_jit.jit.checks.comparison import attributes_of, tensors_in
+from lit_jit.jit.checks.copies import attributes_of, tensors_in
 
 _UNKNOWN_EPOCH = 2_000  # batches, until a loader with no length has ended once
 # Collators round the longest row up to a multiple of 8 or 16. More padding than that on every row is a fixed length.

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from lit_jit.jit.compat import internals
+from lit_jit.jit.compat.traces import Trace
 from lit_jit.jit.errors import CompileError
 from lit_jit.jit.measure.fake_run import FakeRun, fake_run_of
 from lit_jit.jit.measure.flops import Flops
@@ -33,14 +34,29 @@ class CompiledGraph:
         source: The graph as Dynamo traced it. Calling it is the eager way.
         compiled: The backend's code for it.
         setting: What all its calls have in common.
+        trace: What the code behind it does besides computing.
+        redraws: Whether the backend's code may draw other random numbers than the graph.
+        is_wrong: Whether it has failed a check.
+        needs_replays: Whether that came too late for the forward pass of some calls, but not for their backward pass.
     """
 
-    def __init__(self, source: GraphModule, compiled: Callable[..., Sequence[object]], owner: "Group") -> None:
+    def __init__(
+        self,
+        source: GraphModule,
+        compiled: Callable[..., Sequence[object]],
+        owner: "Group",
+        trace: Trace,
+        redraws: bool,
+    ) -> None:
         self.source = source
         self.compiled = compiled
         self.setting: Setting  # from the first run on
+        self.trace = trace
+        self.redraws = redraws
+        self.has_run = False
+        self.is_wrong = False
+        self.needs_replays = False
         self._owner = owner
-        self._has_run = False
         self._direct: Direct | None = None
         self._inspected = False
         self._eager = False
@@ -56,16 +72,20 @@ class CompiledGraph:
         owner = self._owner
         if self._eager or owner.tracker.report.steps < self._rests_until or internals.obstacle():
             return self.source(*inputs)
-        self._runs += 1
+        failures = len(owner.failures)
         meter = owner.tracker.meter
-        if self._has_run and meter is None:
+        is_new = not self.has_run
+        if (is_new and not self.is_wrong and not self._prepare(meter, inputs)) or not owner.checker.admits(
+            self, inputs
+        ):
+            return self.source(*inputs)
+        self._runs += 1
+        if not is_new and meter is None:
             owner.counts.add_run()
             return self._run(inputs)[1]
         # Some kernels are built at their first run, so that needs the cache too.
         with meter.paused() if meter else nullcontext(), owner.caching():
-            if self._has_run or self._prepare(inputs):
-                return self._run_watched(meter, inputs)
-        return self.source(*inputs)
+            return self._run_watched(meter, inputs, failures)
 
     def _run(self, inputs: Sequence[object]) -> tuple[Call | None, Sequence[object]]:
         try:
@@ -75,7 +95,7 @@ class CompiledGraph:
                 return self._direct.run(inputs)
             return run_forked(self, inputs)
         except (RuntimeError, MemoryError) as error:
-            if not self._owner.tracker.policy.survives_errors or self.setting.fake_run.changed_inputs:
+            if not self._owner.tracker.policy.is_trial or self.setting.fake_run.changed_inputs:
                 raise
             self._owner.failed(error)
         self._eager = True
@@ -87,9 +107,9 @@ class CompiledGraph:
             self._inspected = True
             self._direct = Direct.if_it_fits(self, inputs, results)
 
-    def _run_watched(self, meter: Meter | None, inputs: Sequence[object]) -> Sequence[object]:
+    def _run_watched(self, meter: Meter | None, inputs: Sequence[object], failures: int) -> Sequence[object]:
         flops = self._flops(inputs) if meter else Flops()
-        failures = len(self._owner.failures)
+        self.has_run = True
         self._owner.counts.add_run()  # before the run, which may have side effects and then raise
         call, outputs = self._run(inputs)
         if len(self._owner.failures) > failures:  # a backend that compiles at the first run, and ran eagerly instead
@@ -99,11 +119,11 @@ class CompiledGraph:
             meter.add_graph(flops, inputs, call, compiled=not self._eager)
         return outputs
 
-    def _prepare(self, inputs: Sequence[object]) -> bool:
+    def _prepare(self, meter: Meter | None, inputs: Sequence[object]) -> bool:
         """Whether the graph is fit to run."""
-        self.setting = Setting(inputs, self._fake_run(inputs) if self._differentiable else FakeRun())
-        self._eager = not self._owner.accepts(self, inputs)
-        self._has_run = True
+        with meter.paused() if meter else nullcontext(), self._owner.caching():
+            self.setting = Setting(inputs, self._fake_run(inputs) if self._differentiable else FakeRun())
+            self._eager = not self._owner.accepts(self, inputs)
         return not self._eager
 
     def _flops(self, inputs: Sequence[object]) -> Flops:
@@ -117,6 +137,8 @@ class CompiledGraph:
 
     def replayed(self, cause: str) -> None:
         """Told before a call runs again eagerly."""
+        if cause == replay.WRONG:  # the check has said so
+            return
         if cause == replay.DIFFERENTIATED_TWICE and _has_custom_function(self.source):
             raise CompileError(
                 f"{self._owner.report.label} cannot be compiled, because {cause} and holds a custom "

@@ -5,17 +5,20 @@ import re
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import nn
 from torch.fx import GraphModule
 
 from lit_jit.jit.backends import make_backend
+from lit_jit.jit.checks.checker import Checker, StaleGraph
+from lit_jit.jit.checks.graphs import ModuleCall
 from lit_jit.jit.compat import history, internals
 from lit_jit.jit.compat.encoder_layer import mend_encoder_layers
 from lit_jit.jit.compat.entry import Forward
 from lit_jit.jit.compat.frames import FrameCompiler, Rules
+from lit_jit.jit.compat.traces import Trace, current_trace
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import brief
 from lit_jit.jit.report import ModuleReport
@@ -43,6 +46,7 @@ class Group:
         eager: Whether it has given up compiling.
         failures: Those of the backend, during the current call.
         rules: How Dynamo treats its frames.
+        checker: Compares its graphs with eager.
     """
 
     _REPLAY = Trouble.REPLAY
@@ -62,6 +66,7 @@ class Group:
         self.failures: list[str] = []
         self._float_steps: list[int] = []  # the latest run of steps in which a float caused a compile
         self._graphs: weakref.WeakSet[CompiledGraph] = weakref.WeakSet()
+        self.checker = Checker(self)
 
         self._options = dict(self._backend.dynamo_options)
         limit = self._options.pop("recompile_limit", None) or _LIMIT
@@ -79,6 +84,18 @@ class Group:
             return self._compile(graph, inputs)
 
         return FrameCompiler(backend, self._options, self.rules)
+
+    def run_checked(self, name: str, forward: Forward, call: ModuleCall) -> object:
+        """For a call of a module that the run itself makes."""
+        try:
+            if self.checker.begin(name, call):
+                return self.run(forward, *call)
+        except StaleGraph:
+            pass
+        finally:
+            self.checker.end()
+        self.counts.add_eager_call()
+        return forward(call.module, *call.args, **call.kwargs)
 
     def run(self, forward: Forward, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         if self.eager:
@@ -127,6 +144,11 @@ class Group:
         self._fall_back(reason)
         self.eager = True
 
+    def give_up_after_batch(self, trouble: Trouble, reason: str) -> None:
+        """Until then, an activation checkpoint must still find the graphs that its forward pass ran."""
+        self.tracker.after_batch(partial(setattr, self, "eager", True))
+        self._fall_back(reason, trouble)
+
     def withdraw(self, reason: str) -> None:
         if not self.eager:
             self.eager = True
@@ -159,16 +181,7 @@ class Group:
 
     def accepts(self, graph: CompiledGraph, inputs: Sequence[object]) -> bool:
         """Asked before the graph's first run."""
-        if self.tracker.check is None:
-            return True
-        with self.counts.compiling():
-            try:
-                fault = self.tracker.check(graph.source, graph.compiled, inputs)
-            except Exception as error:
-                fault = f"its check raised {brief(error)}"
-        if fault:
-            self.give_up(fault)
-        return not fault
+        return True
 
     def ran_eagerly(self, reason: str, advice: str) -> None:
         """Some calls of a graph that compiled cannot use it."""
@@ -180,6 +193,7 @@ class Group:
         if path := self.dump_path("fx.py"):
             path.write_text(graph.print_readable(print_output=False), encoding="utf-8")
         eager = graph
+        trace = self._trace()
         try:
             mend_encoder_layers(graph)
             eager = self.tracker.rewrite(graph)
@@ -192,9 +206,14 @@ class Group:
             return self._without_graph(eager)
         self.counts.add_graph()
         function = with_copied_outputs(function) if self.tracker.copies_outputs else function
-        compiled = CompiledGraph(eager, function, self)
+        compiled = CompiledGraph(eager, function, self, trace, self._backend.redraws(inputs))
         self._graphs.add(compiled)
         return compiled.run
+
+    def _trace(self) -> Trace:
+        with self.tracker.policy.at_the_cost_of("rerunning forward in its checks"):
+            return current_trace() if self.config.check else Trace()
+        return Trace("Dynamo's record of its side effects cannot be read")
 
     def _without_graph(self, graph: GraphModule) -> Forward:
         return graph.forward
@@ -249,10 +268,10 @@ class Group:
         warning = f"has no graph and runs eagerly: {reason}."
         self.tracker.policy.respond(self, Trouble.NO_GRAPH, f"no graph: {reason}", warning, reason)
 
-    def _fall_back(self, reason: str) -> None:
+    def _fall_back(self, reason: str, trouble: Trouble = Trouble.FAILURE) -> None:
         cause = "storm" if reason.startswith("too many") else reason[:40]
         warning = f"runs eagerly: {reason}. on_error='raise' stops instead."
-        self.tracker.policy.respond(self, Trouble.FAILURE, reason, warning, cause)
+        self.tracker.policy.respond(self, trouble, reason, warning, cause)
 
 
 def _name_inputs(reason: str, forward: Forward) -> str:

@@ -9,6 +9,7 @@ import threading
 import torch
 from torch import nn
 
+from lit_jit.jit.checks.graphs import ModuleCall
 from lit_jit.jit.checks.verify import verify_once
 from lit_jit.jit.compat import internals
 from lit_jit.jit.compat.entry import own_forward
@@ -85,7 +86,7 @@ class CompiledCall:
             kwargs = {key: slots.bind(value) for key, value in kwargs.items()}
         if group.config.verify and not group.eager:
             verify_once(group, self.module, args, kwargs)
-        output = group.run(forward, self.module, args, kwargs)
+        output = group.run_checked(self.name, forward, ModuleCall(self.module, args, kwargs))
         if slots:
             slots.write_back()
         return output

@@ -21,7 +21,8 @@ class Mode(enum.Enum):
 
 
 class Trouble(enum.Enum):
-    FAILURE = enum.auto()  # a compile failed, gave other results than eager, or reached the limit on recompiles
+    FAILURE = enum.auto()  # a compile failed, or reached the limit on recompiles
+    MISMATCH = enum.auto()  # compiled code gave other results than eager
     REPLAY = enum.auto()  # a call of a module's graph had to run again eagerly
     STEP_REPLAY = enum.auto()  # the same in a step's graph
     NO_GRAPH = enum.auto()  # the compiler declined, or there is nothing to compile
@@ -43,6 +44,7 @@ class _Do(enum.Flag):
 # What is done in a group that the user's selector named, and in one that "@auto" added.
 _RESPONSES = {
     Trouble.FAILURE: (_Do.FALL_BACK, _Do.FAULT | _Do.WITHDRAW),
+    Trouble.MISMATCH: (_Do.FALL_BACK, _Do.FALL_BACK),
     Trouble.REPLAY: (_Do.FALL_BACK, _Do.NOTE | _Do.WARN),
     Trouble.STEP_REPLAY: (_Do.FALL_BACK, _Do.FAULT | _Do.WITHDRAW_AFTER_BATCH),  # its modules may not have the trouble
     Trouble.NO_GRAPH: (_Do.LIST | _Do.WARN, _Do.WITHDRAW),
@@ -72,8 +74,8 @@ class FailurePolicy:
         return self.mode is Mode.FIXED
 
     @property
-    def survives_errors(self) -> bool:
-        """A plan that the user never asked for must not end their run, as when it runs out of memory."""
+    def is_trial(self) -> bool:
+        """The user never asked for such a plan. It must pass its checks, and its errors must not end the run."""
         return self.mode is Mode.TRIAL
 
     def insists(self, config: JitConfig) -> bool:
@@ -93,11 +95,14 @@ class FailurePolicy:
         except Exception as error:
             if not is_unforeseen(error):
                 raise
-            if feature not in self.lost:
-                self.lost.add(feature)
-                warnings.warn(
-                    f"JitTransform: the run goes on without {feature}, which raised {brief(error)}.", stacklevel=3
-                )
+            self.lose(feature, error)
+
+    def lose(self, feature: str, error: Exception) -> None:
+        if feature not in self.lost:
+            self.lost.add(feature)
+            warnings.warn(
+                f"JitTransform: the run goes on without {feature}, which raised {brief(error)}.", stacklevel=3
+            )
 
     def respond(self, group: "Group", trouble: Trouble, reason: str, warning: str, cause: str) -> None:
         """`reason` is for the report. `warning` follows the group's label, and is given once for each `cause`."""

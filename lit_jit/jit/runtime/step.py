@@ -70,13 +70,17 @@ class StepGroup(Group):
         if self.eager or hooked or internals.stands_aside() or internals.obstacle():
             return step(*args, **kwargs)
         self.counts.add_call(self.name)
-        with self._bookkeeping.deferred(module):
-            if isinstance(step, types.MethodType) and step.__self__ is module:
-                return self.run(step.__func__, module, args, kwargs)
-            return self.run(call_function, module, (step, *args), kwargs)
+        self.checker.begin(self.name)
+        try:
+            with self._bookkeeping.deferred(module):
+                if isinstance(step, types.MethodType) and step.__self__ is module:
+                    return self.run(step.__func__, module, args, kwargs)
+                return self.run(call_function, module, (step, *args), kwargs)
+        finally:
+            self.checker.end()
 
     def accepts(self, graph: CompiledGraph, inputs: Sequence[object]) -> bool:
-        return super().accepts(graph, inputs) and (not self.config.verify or verify_graph(self, graph, inputs))
+        return not self.config.verify or verify_graph(self, graph, inputs)
 
     def _compile(self, graph: GraphModule, inputs: list[object]) -> Forward:
         if self.tracker.code.takes_gradients and returns_an_intermediate(graph):

@@ -1,7 +1,8 @@
 """The counts of each group, and what all the groups of one compilation share."""
 
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -12,9 +13,6 @@ from lit_jit.jit.measure.user_code import UserCode
 from lit_jit.jit.report import JitReport, ModuleReport
 from lit_jit.jit.runtime.policy import FailurePolicy
 
-# Takes a graph, its compiled form and real inputs. Returns what is wrong, if anything is.
-Check = Callable[[GraphModule, Callable[..., object], Sequence[object]], str | None]
-
 
 class GroupCounts:
     """The only writer of a group's calls, graphs, runs and compile time, here and in the group's report.
@@ -23,12 +21,14 @@ class GroupCounts:
         runs: Of the group's graphs.
         rehearsed_runs: Those of them that a check made on copies.
         odd_calls: Calls that had a graph to run, or could have had one, and ran eagerly.
+        checks: Comparisons with eager.
     """
 
     def __init__(self, report: ModuleReport) -> None:
         self.runs = 0
         self.rehearsed_runs = 0
         self.odd_calls = 0
+        self.checks = 0
         self._report = report
 
     def expect(self, names: Iterable[str]) -> None:
@@ -47,6 +47,9 @@ class GroupCounts:
 
     def add_run(self) -> None:
         self.runs += 1
+
+    def add_check(self) -> None:
+        self.checks += 1
 
     def add_graph(self) -> None:
         self._report.graphs += 1
@@ -87,8 +90,10 @@ class Tracker:
     meter: Meter | None = None  # while a training step is being measured
     code: UserCode = field(default_factory=UserCode)  # of the model and the callbacks
     waiting: list[Callable[[], None]] | None = None  # for the end of the batch, while one is running
+    before_backward: list[Callable[[], None]] = field(default_factory=list)  # or else for the end of the batch
+    thread: int = field(default_factory=threading.get_ident)  # the Trainer's
+    step: int = 0  # the Trainer's `global_step`
     # What a tuner's plan asks for each graph.
-    check: Check | None = None  # before its first run
     rewrite: Callable[[GraphModule], GraphModule] = lambda graph: graph  # see `Plan.rewrite`
     copies_outputs: bool = False
 
@@ -100,6 +105,14 @@ class Tracker:
     def odd_calls(self) -> int:
         return sum(counts.odd_calls for counts in self.counts)
 
+    @property
+    def checks(self) -> int:
+        return sum(counts.checks for counts in self.counts)
+
+    def start_backward(self) -> None:
+        while self.before_backward:
+            self.before_backward.pop(0)()
+
     def after_batch(self, action: Callable[[], None]) -> None:
         if self.waiting is None:
             action()
@@ -107,6 +120,7 @@ class Tracker:
             self.waiting.append(action)
 
     def end_batch(self) -> None:
+        self.before_backward = []
         actions = self.waiting or []
         self.waiting = None
         for action in actions:

@@ -80,7 +80,7 @@ class LiveSearch:
     def _advance(self, trainer: Trainer) -> bool:
         runner = self._runner
         compile_seconds = runner.compilation.report.compile_seconds
-        sample = self.stopwatch.take(trainer, runner.was_steady(), compile_seconds, runner.fault())
+        sample = self.stopwatch.take(trainer, runner.was_steady(), compile_seconds, runner.fault(self.search.best))
         if self._steps is None:
             return not self._begin(trainer)
         with self._searching():

@@ -15,15 +15,17 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer
+from torch import nn
 
 from lit_jit.atomic import write_text
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.errors import brief
+from lit_jit.jit.keepsake import Keepsake
 from lit_jit.jit.measure.sizes import batch_tensors
 from lit_jit.jit.selection import selectors
 from lit_jit.jit.tuning.plans import Plan
 
-_NOT_ABOUT_SPEED = ("cache_dir", "dump_dir", "on_error", "verify")
+_NOT_ABOUT_SPEED = ("cache_dir", "dump_dir", "on_error", "verify", "check")
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,64 @@ class StoredPlan:
         return dataclasses.asdict(self)
 
 
-def choice_file(trainer: Trainer, configs: Sequence[JitConfig], skip: Collection[str], batch: object) -> Path | None:
+class Recollection:
+    """Where one callback's choice is kept, and for which model and kind of run.
+
+    Its keepsake serves the callback and its copies, and a file in `cache_dir` serves other runs.
+    """
+
+    def __init__(self, configs: Sequence[JitConfig], skip: Collection[str], keepsake: Keepsake) -> None:
+        self._configs = configs
+        self._skip = skip
+        self._keepsake = keepsake
+        self._run: str | None = None
+        self._model: str | None = None
+        self._file: Path | None = None
+
+    def for_evaluation(self, model: nn.Module) -> StoredPlan | None:
+        kept = self._keepsake.read()
+        choice = StoredPlan.read(kept.get("choice"))
+        return choice if choice and kept["model"] == model_digest(model) else None
+
+    def for_training(self, trainer: Trainer, batch: object) -> tuple[StoredPlan, str] | None:
+        """With where it comes from. What `keep` is given afterwards is kept for this kind of run."""
+        self._model = model_digest(trainer.lightning_module)
+        self._run = run_digest(trainer, self._configs, self._skip, batch)
+        self._file = choice_file(self._configs, self._run) if trainer.is_global_zero else None
+        kept = self._keepsake.read()
+        if kept.get("run") == self._run and (choice := StoredPlan.read(kept["choice"])):
+            return choice, "from an earlier fit"
+        choice = recall(self._file) if self._file else None
+        return (choice, "from cache_dir") if choice else None
+
+    def keep(self, choice: StoredPlan, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            model = self._model or model_digest(trainer.lightning_module)
+            self._keepsake.write({"choice": choice.stored(), "model": model, "run": self._run})
+
+    def share(self, choice: StoredPlan) -> None:
+        if self._file:
+            remember(self._file, choice)
+
+    def withdraw(self) -> None:
+        """The next run searches again."""
+        self._run = None
+        if self._file:
+            with suppress(OSError):
+                self._file.unlink()
+
+
+def choice_file(configs: Sequence[JitConfig], run: str) -> Path | None:
     folder = next((config.cache_dir for config in configs if config.cache_dir), None)
-    if folder is None:
-        return None
+    return Path(folder).expanduser() / "plans" / f"{run}.json" if folder else None
+
+
+def model_digest(model: nn.Module) -> str:
+    return _digest(selectors.structure(model))
+
+
+def run_digest(trainer: Trainer, configs: Sequence[JitConfig], skip: Collection[str], batch: object) -> str:
+    """Equal for runs that one choice serves."""
     model = trainer.lightning_module
     identity = [
         selectors.structure(model),
@@ -65,9 +121,12 @@ def choice_file(trainer: Trainer, configs: Sequence[JitConfig], skip: Collection
         _hardware(model.device),
         *sorted(skip),
     ]
+    return _digest(identity)
+
+
+def _digest(identity: object) -> str:
     text = re.sub(r" at 0x\w+", "", repr(identity))  # an object's address differs from run to run
-    digest = hashlib.sha256(text.encode()).hexdigest()[:24]
-    return Path(folder).expanduser() / "plans" / f"{digest}.json"
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def recall(path: Path) -> StoredPlan | None:

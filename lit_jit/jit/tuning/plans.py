@@ -44,8 +44,10 @@ class Plan:
 
     @property
     def name(self) -> str:
-        """What is compiled comes first, and what cannot be undone comes last."""
-        options = sorted(self.options, key=lambda o: (not o.selector, not o.refines, o.is_permanent, o.order, o.name))
+        """What is compiled comes first, and what changes the process comes last."""
+        options = sorted(
+            self.options, key=lambda o: (not o.selector, not o.refines, o.is_process_wide, o.order, o.name)
+        )
         return " + ".join([_EAGER] * (not self.compiles) + [option.name for option in options])
 
     @property

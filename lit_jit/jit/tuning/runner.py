@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lit_jit.jit.checks.comparison import check_graph
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.engine.compilation import Compilation
 from lit_jit.jit.report import JitReport
@@ -21,24 +19,34 @@ class PlanRunner:
 
     Attributes:
         plan: The one in use.
+        chosen: The one that the run has settled on. Only a few eager steps depart from it.
         compilation: What runs its graphs. Plans that differ only in runtime options share one.
     """
 
     def __init__(self, configs: Sequence[JitConfig], rank: int) -> None:
         self.plan = Plan()
+        self.chosen = Plan()
         self._configs = configs
         self._rank = rank
         self._compilations: dict[Plan, Compilation] = {}
         self._runtimes: dict[Option, RuntimeOption] = {}
         self._batch = ExitStack()
-        self._compile_seconds_before = 0.0
+        self._extras_before = (0.0, 0)
         self._disturbed = False
         self._mode = Mode.TRIAL
         self._lost: set[str] = set()
         self.compilation = self._compilation_of(self.plan)
         self.fixed_defaults = Compilation(configs, Tracker(JitReport(), rank))  # as the callback runs without `tune`
 
+    @property
+    def shown(self) -> Compilation:
+        """The one that the report and checkpoints describe, also during an eager step in between."""
+        return self._compilation_of(self.chosen) if self._mode is Mode.CHOSEN else self.compilation
+
     def switch(self, plan: Plan, pl_module: LightningModule) -> None:
+        if plan is self.plan and self.compilation is not self.fixed_defaults:
+            return
+        self._disturbed |= any(option.is_process_wide for option in self.plan.options ^ plan.options)
         for option in self.plan.options - plan.options:
             if option in self._runtimes:
                 self._runtimes[option].leave()
@@ -58,15 +66,17 @@ class PlanRunner:
             for group in compilation.selection.groups if compilation is not self.compilation else ():
                 group.discard_code()
         self._compilations = {self.plan.for_compiler: self.compilation}
+        self.chosen = self.plan
         self._mode = Mode.CHOSEN
         self.compilation.tracker.policy.mode = Mode.CHOSEN
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: object) -> None:
         for option in self.plan.options:
             if reason := option.stands_down(trainer):
+                self.chosen = self.chosen.without(option)
                 self.switch(self.plan.without(option), pl_module)
                 self.compilation.tracker.policy.warn(option.name, reason)
-        self._compile_seconds_before = self.compilation.report.compile_seconds
+        self._extras_before = self._extras()
         self.compilation.start_batch(trainer, pl_module, batch)
         self._disturbed |= self.compilation.tracker.meter is not None
         for option in self.plan.options if trainer.training else ():
@@ -89,7 +99,13 @@ class PlanRunner:
     def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batch.close()
         self.compilation.end_batch(trainer, pl_module)
-        self._disturbed |= self.compilation.report.compile_seconds != self._compile_seconds_before
+        for option in self.plan.options & self._runtimes.keys():
+            with self._runtimes[option].standing_down_on_error():
+                self._runtimes[option].after_batch()
+        self._disturbed |= self._extras() != self._extras_before
+
+    def _extras(self) -> tuple[float, int]:
+        return self.compilation.report.compile_seconds, self.compilation.tracker.checks
 
     def was_steady(self) -> bool:
         """Since this was last asked."""
@@ -102,9 +118,13 @@ class PlanRunner:
             option: part.fault for option, part in self._runtimes.items() if option in self.plan.options and part.fault
         }
 
-    def fault(self) -> str | None:
-        """Why the plan in use is unfit, once it has run a step."""
-        faults = [*self.runtime_faults().values(), *self.compilation.tracker.policy.faults]
+    def fault(self, best: Plan) -> str | None:
+        """Why the plan in use is unfit, once it has run a step.
+
+        An option of the best plan that stands down does so on both sides of a race, which stays fair.
+        """
+        faults = [fault for option, fault in self.runtime_faults().items() if option not in best.options]
+        faults += self.compilation.tracker.policy.faults
         report = self.compilation.report
         if self.plan.compiles and not report.compiled_steps:
             remarks = [remark for module in report.modules for remark in module.remarks()]
@@ -126,11 +146,7 @@ class PlanRunner:
     def _compilation_of(self, plan: Plan) -> Compilation:
         key = plan.for_compiler
         if key not in self._compilations:
-            # Masks are drawn in memory order.
-            check = partial(check_graph, draws_may_differ=bool(plan.inductor_options["layout_optimization"]))
-            tracker = Tracker(
-                JitReport(), self._rank, FailurePolicy(self._mode, self._lost), check=check, rewrite=key.rewrite
-            )
+            tracker = Tracker(JitReport(), self._rank, FailurePolicy(self._mode, self._lost), rewrite=key.rewrite)
             tracker.copies_outputs = any(option.copies_outputs for option in plan.options)
             self._compilations[key] = Compilation(plan.configs(self._configs), tracker)
         return self._compilations[key]

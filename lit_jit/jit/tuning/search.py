@@ -19,7 +19,7 @@ _BASELINE_STEPS = 5
 _SETTLING_STEPS = 10  # a run's first steps are slower, while glibc adapts to their sizes
 _LONG_RUN = 300  # steps, which can spare those
 _MOST_UNSTEADY_STEPS = 12  # of one plan in one race
-_LAST_START = 215  # no later step starts a trial, so that it and the last race end by step 300
+_LAST_START = 195  # no later step starts a trial, so that it and the last race end by step 300
 _SHORT_STEP = 0.05  # seconds. In a longer step on a CPU, Python's share is too small to be worth a compile.
 UNPAID = "the steps that were left could not repay it"
 NO_ROOM = "the search had reached its limit"
@@ -57,7 +57,6 @@ class Search:
         self.not_tried: dict[str, str] = {}
         self.is_complete = False
         self._outlook: Outlook  # from `run` on
-        self._host_matters = False
         self._budget = Budget()
         self._sizes = Sizes()
         self._speeds = {Plan(): 1.0}  # over eager
@@ -99,11 +98,8 @@ class Search:
         self._outlook = outlook
         self.not_tried = {name: reason for name, reason in outlook.why_not.items() if reason}
         options = [option for option in all_options() if option.name not in self.not_tried]
-        yield from self._measure_baseline([option for option in options if option.is_permanent])
-        baseline = self.best
+        yield from self._measure_eager()
         for option in options:
-            if option.is_permanent:
-                continue
             base = self._base_for(option)
             plan = base.adding(option, outlook.replaced[option.name])
             if reason := self._why_not(option, base, plan):
@@ -111,46 +107,31 @@ class Search:
             else:
                 yield from self._try(plan, option)
         # Each winner was lucky by a little, and that adds up. The figure that is announced gets a race of its own.
-        if len(self._winners) - self._winners.index(baseline) > 2:
-            race = yield from self._race(self.best, baseline, must_gain=1.0)
+        if len(self._winners) > 2:
+            race = yield from self._race(self.best, Plan(), must_gain=1.0)
             if race:
-                self._correct_speeds(baseline, race.gain)
-                self.best = self.best if race.is_won else baseline
+                self._correct_speeds(race.gain)
+                self.best = self.best if race.is_won else Plan()
         self.is_complete = True
 
-    def _correct_speeds(self, baseline: Plan, gain: float) -> None:
+    def _correct_speeds(self, gain: float) -> None:
         """To the best plan's newly measured gain. The plans in between keep their order."""
-        base = self._speeds[baseline]
-        claimed = self.speedup / base
-        if min(gain, claimed) > 1:
-            power = math.log(gain) / math.log(claimed)
-            faster = {plan: speed for plan, speed in self._speeds.items() if speed > base and plan != Plan()}
-            self._speeds |= {plan: base * (speed / base) ** power for plan, speed in faster.items()}
-        self._speeds[self.best] = base * gain
+        if min(gain, self.speedup) > 1:
+            power = math.log(gain) / math.log(self.speedup)
+            self._speeds |= {plan: speed**power for plan, speed in self._speeds.items() if speed > 1}
+        self._speeds[self.best] = gain
 
-    def _measure_baseline(self, permanent: list[Option]) -> Steps:
-        """An option that cannot be undone cannot take turns, so it is compared with the steps before it."""
+    def _measure_eager(self) -> Steps:
+        """For the budget and the table. Gains come from races alone, since steps may get dearer or cheaper."""
         yield from self._step(Plan())  # the optimizer's state has only just been built
         for _ in range(_SETTLING_STEPS if self._steps_left >= _LONG_RUN else 0):
             yield from self._step(Plan())
-        before = yield from self._time_alone(Plan())
-        self.eager_seconds = statistics.median(self._sizes.at_usual_size(before))
-        for option in permanent:
-            plan = self.best.adding(option)
-            self._crown(plan, speed=1.0)
-            yield from self._step(plan)  # it is still taking effect
-            after = yield from self._time_alone(plan)
-            self.eager_seconds = statistics.median(self._sizes.at_usual_size(before))
-            self._speeds[plan] = self.eager_seconds / statistics.median(self._sizes.at_usual_size(after))
-        self._host_matters = not self._outlook.on_cpu or self._step_seconds() < _SHORT_STEP
-
-    def _time_alone(self, plan: Plan) -> Generator[Plan, Sample, list[Sample]]:
         samples = []
         for _ in range(_BASELINE_STEPS):
-            sample = yield from self._step(plan)
-            self._sizes.add(plan, sample)
+            sample = yield from self._step(Plan())
+            self._sizes.add(Plan(), sample)
             samples.append(sample)
-        return samples
+        self.eager_seconds = statistics.median(self._sizes.at_usual_size(samples))
 
     def _base_for(self, option: Option) -> Plan:
         """A compiled plan that has lost may yet win with another selector or a refinement."""
@@ -162,7 +143,7 @@ class Search:
     def _why_not(self, option: Option, base: Plan, plan: Plan) -> str | None:
         if option.refines and not plan.compiles:
             return "no compiled plan has run"
-        if option.shortens == "host" and not self._host_matters:
+        if option.shortens == "host" and self._outlook.on_cpu and self._step_seconds() >= _SHORT_STEP:
             return "Python takes too little of the step"
         if option.inductor and base.compiles and plan.inductor_options == base.inductor_options:
             return "the plan has that setting already"
@@ -187,16 +168,18 @@ class Search:
         """None if either plan is dropped."""
         race = Race(self._sizes, must_gain)
         unsteady = 0
+        runner = plan
         try:
             if plan not in self._compile_seconds:
                 yield from self._step(plan)  # it compiles, and is checked
             while not race.is_over:
+                previous = runner  # the step after a switch may be unsteady for that alone
                 runner, samples = (plan, race.challenger) if race.is_challengers_turn else (holder, race.holder)
                 sample = yield from self._step(runner)
                 if sample.is_steady:
                     self._sizes.add(runner, sample)
                     samples.append(sample)
-                elif (unsteady := unsteady + 1) > _MOST_UNSTEADY_STEPS:
+                elif (unsteady := unsteady + (runner == previous)) > _MOST_UNSTEADY_STEPS:
                     raise _Dropped(runner, "it keeps compiling")
         except _Dropped as dropped:
             self._drop(dropped.plan, dropped.reason)

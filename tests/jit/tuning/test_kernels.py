@@ -20,7 +20,7 @@ def fit(tokenizer, *callbacks, steps):
 
 
 def test_the_faster_kernel_is_chosen(tokenizer):
-    clock, transform = tuned({"blocks": 0.8, "dense attention": 0.8}, module_selector="@blocks")
+    clock, transform = tuned({"heap kept": 0.9, "blocks": 0.8, "dense attention": 0.8}, module_selector="@blocks")
     module = fit(tokenizer, clock, transform, steps=90)
     assert transform.report.plan == "blocks + dense attention + heap kept"
     assert outcomes(transform)["blocks + heap kept"] == "slower" and module.trial_kernel is None

@@ -40,7 +40,7 @@ def test_cache_dir_serves_the_same_run_and_no_other(tmp_path):
         assert transform.report.trials or set(clock.plans) == {WINNER}
         return bool(transform.report.trials)
 
-    assert searches(batches=70)
+    assert searches(batches=80)
     assert not searches()
     assert searches(shape=(5, 3, 6, 6))
     assert searches(precision="bf16-mixed")
@@ -51,16 +51,16 @@ def test_cache_dir_serves_the_same_run_and_no_other(tmp_path):
 
 def test_a_short_runs_choice_does_not_bind_a_long_one(tmp_path):
     plans = []
-    for batches in (10, 12, 70):
+    for batches in (10, 12, 80):
         clock, transform = tuned(cache_dir=tmp_path, **NO_COMPILER)
         train(clock, transform, batches=batches)
         plans.append((transform.report.plan, bool(transform.report.trials)))
-    assert plans == [("eager + heap kept", True), ("eager + heap kept", False), (WINNER, True)]
+    assert plans == [("eager", True), ("eager", False), (WINNER, True)]
 
 
 def test_deterministic_uses_only_a_remembered_choice(tmp_path, caplog, deterministic):
     caplog.set_level(logging.INFO)
-    train(*tuned(cache_dir=tmp_path, **NO_COMPILER), batches=70)
+    train(*tuned(cache_dir=tmp_path, **NO_COMPILER), batches=80)
     _, transform = tuned(cache_dir=tmp_path, **NO_COMPILER)
     train(transform, batches=3, **deterministic)
     assert transform.report.plan == WINNER and "from cache_dir, since deterministic=True" in caplog.text
@@ -74,7 +74,7 @@ def test_a_wait_for_data_is_named_and_not_timed(caplog):
     caplog.set_level(logging.INFO)
     for wait, is_named in ((50, False), (900, True)):
         clock, transform = tuned(EACH_WINS, clock={"wait": wait}, **NO_COMPILER)
-        train(clock, transform, batches=70)
+        train(clock, transform, batches=80)
         assert transform.report.trials[0]["seconds"] == 100
         assert ("waits for its data loader" in str(transform.report)) == is_named
     assert "JitTransform: The run waits for its data loader 9" in caplog.text
@@ -96,11 +96,11 @@ def test_a_search_that_was_stopped_binds_neither_a_second_fit_nor_a_second_run(t
 
     module = Images()
     first = tuned(cache_dir=tmp_path / "first", **NO_COMPILER)
-    train(*first, Stop(), build=lambda: module, batches=70)
+    train(*first, Stop(), build=lambda: module, batches=80)
     shutil.copytree(tmp_path / "first", tmp_path / "second")
-    assert first[1].report.plan == "eager + heap kept"
+    assert first[1].report.plan == "eager"
     for clock, transform in (first, tuned(cache_dir=tmp_path / "second", **NO_COMPILER)):
-        train(clock, transform, build=lambda: module, batches=70)
+        train(clock, transform, build=lambda: module, batches=80)
         assert transform.report.plan == WINNER
 
 

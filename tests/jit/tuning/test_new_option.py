@@ -26,7 +26,14 @@ def scale_inputs(graph):
 IMAGES = Need(lambda run: batch_tensors(run.batch)[0].dim() == DIMENSIONS, "the batch holds no images")
 SCALED = Option("scaled inputs", 45, [IMAGES], refines=True, rewrite=scale_inputs)
 """
-WINS = {"blocks": 0.8, "scaled inputs": 0.5, "whole step": 9, "fused optimizer": 2, "channels_last": 2}
+WINS = {
+    "heap kept": 0.9,
+    "blocks": 0.8,
+    "scaled inputs": 0.5,
+    "whole step": 9,
+    "fused optimizer": 2,
+    "channels_last": 2,
+}
 PLAN = "blocks + scaled inputs + heap kept"
 
 

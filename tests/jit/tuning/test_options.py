@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from lit_jit import JitConfig, JitTransform
-from lit_jit.jit.checks.comparison import check_graph
+from lit_jit.jit.checks.comparison import aside, of_graph
+from lit_jit.jit.checks.graphs import comparison_for
 from lit_jit.jit.tuning.options import fast_dropout
 from tests.helpers import assert_same_state
 from tests.jit.tuning.script import Images, outcomes, train, tuned
@@ -194,8 +195,10 @@ def test_other_random_numbers_are_no_fault_but_a_wrong_gradient_beside_them_is()
     inputs = [torch.randn(64, 32), nn.Parameter(torch.randn(32, 32) / 8)]
     graph = torch.fx.symbolic_trace(source)
     before = copy.deepcopy(inputs), torch.get_rng_state()
-    assert check_graph(graph, other_draws, inputs, draws_may_differ=False) is None
-    assert "gradient" in check_graph(graph, lambda *args: other_draws(*args, error=2.5), inputs, draws_may_differ=False)
+    comparison = comparison_for(graph, inputs)
+    with aside(comparison.device):
+        assert comparison.mismatch(of_graph(other_draws), None) is None
+        assert "gradient" in comparison.mismatch(of_graph(lambda *args: other_draws(*args, error=2.5)), None)
     torch.testing.assert_close((inputs, torch.get_rng_state()), before, atol=0, rtol=0)
 
 

@@ -45,7 +45,7 @@ def test_it_finds_the_clear_gains_through_drift_noise_and_uneven_batches(seed):
     rng = random.Random(seed)
     names = ["fused optimizer", "channels_last", "fast dropout", "C++ wrapper"]
     factors = {option.name: 1.4 for option in OPTIONS} | {name: rng.choice([0.75, 1.4]) for name in names}
-    factors |= {"heap kept": 1, "blocks": 0.7, "whole step": rng.choice([0.5, 0.95]), "Thunder": 3}
+    factors |= {"heap kept": 0.75, "blocks": 0.7, "whole step": rng.choice([0.5, 0.95]), "Thunder": 3}
 
     def machine(step):
         spike = 5 if rng.random() < 0.03 else 1
@@ -68,7 +68,7 @@ def test_it_ends_within_300_steps_however_noisy():
 
 def test_a_refinement_can_rescue_a_compiled_plan_that_lost():
     search = simulate({"blocks": 1.1, "whole step": 1.3, "fast dropout": 0.6, "Thunder": 2, "fused optimizer": 2})
-    assert search.best.name == "blocks + fast dropout + heap kept"
+    assert search.best.name == "blocks + fast dropout"
     assert search.speedup == pytest.approx(1 / 0.66)
 
 

@@ -89,7 +89,7 @@ def raising(error, after=0):
         (fails_to_compile, "no kernel"),
         (raising(RuntimeError("bad launch")), "bad launch"),
         (raising(torch.OutOfMemoryError()), "it ran out of memory"),
-        (raising(torch.OutOfMemoryError("later"), after=4), "later"),
+        (raising(torch.OutOfMemoryError("later"), after=6), "later"),
     ],
 )
 def test_a_bad_plan_is_dropped_and_spoils_no_step(backend, reason):
@@ -138,10 +138,10 @@ def test_loss_scaling_with_clipping_and_a_skipped_step():
 
 
 def test_choosing_eager_is_no_fallback_and_hands_the_model_back():
-    clock, transform = tuned(dict.fromkeys(EACH_WINS, 1.5) | {"heap kept": 1})
+    clock, transform = tuned(dict.fromkeys(EACH_WINS, 1.5))
     with own_warnings() as warnings:
         module = train(clock, transform)
-    assert transform.report.plan == "eager + heap kept" and transform.report.speedup == 1
+    assert transform.report.plan == "eager" and transform.report.speedup == 1
     assert not warnings and transform.report.fallbacks == transform.report.graphs == transform.report.coverage == 0
     assert all(part._compiled_call_impl is None for part in module.modules())
     assert "compiles nothing" in str(transform.report)
@@ -171,11 +171,11 @@ def test_other_callbacks_and_checkpoints_see_the_users_own_model_and_optimizer(t
 def test_what_cannot_be_compiled_still_gets_the_other_plans(build, shape, outcome):
     clock, transform = tuned(module_selector="@blocks")
     with own_warnings() as warnings:
-        module = train(clock, transform, build=build, shape=shape, batches=70)
+        module = train(clock, transform, build=build, shape=shape, batches=80)
     assert transform.report.plan == "eager + fused optimizer + heap kept" and not warnings
     found = outcomes(transform).get("blocks + fused optimizer + heap kept")
     assert found.startswith(outcome) if outcome else found is None
-    assert_same_state(module, train(build=build, shape=shape, batches=70))
+    assert_same_state(module, train(build=build, shape=shape, batches=80))
 
 
 def test_the_users_own_fields_are_kept():
@@ -184,7 +184,7 @@ def test_the_users_own_fields_are_kept():
     assert transform.report.plan.startswith("selected modules + ")
     assert [(list(m.calls), m.backend) for m in transform.report.modules] == [(["model.1"], "aot_eager")]
     clock, transform = tuned(use_torch=False, torch_kwargs={})
-    train(clock, transform, batches=70)
+    train(clock, transform, batches=80)
     assert all(name.startswith("eager") for name in outcomes(transform)) and len(outcomes(transform)) == 4
     with pytest.raises(ValueError, match="matches nothing"):
         train(*tuned(module_selector="nope"), batches=1)
@@ -205,7 +205,7 @@ def test_evaluation_alone_uses_the_fixed_defaults_and_a_later_fit_searches():
     runner = trainer(callbacks=[clock, transform], num_sanity_val_steps=1)
     runner.validate(module, loader([IMAGES]), verbose=False)
     assert transform.report.graphs and transform.report.plan is None
-    runner.fit(module, loader([IMAGES] * 20), loader([IMAGES]))
+    runner.fit(module, loader([IMAGES] * 12), loader([IMAGES]))
     assert transform.report.plan.startswith("eager") and not transform.report.graphs
 
 
@@ -222,9 +222,9 @@ def test_a_model_with_no_layers_and_an_optimizer_of_its_own():
             return torch.optim.RMSprop(self.parameters())
 
     clock, transform = tuned(on_error="raise")
-    module = train(clock, transform, build=Bare, shape=VECTORS, batches=70)
+    module = train(clock, transform, build=Bare, shape=VECTORS, batches=80)
     assert transform.report.plan == "whole step + heap kept"
-    assert_same_state(module, train(build=Bare, shape=VECTORS, batches=70))
+    assert_same_state(module, train(build=Bare, shape=VECTORS, batches=80))
 
 
 def test_a_fit_after_an_interrupted_search_searches_anew_with_its_own_optimizer(tmp_path):
@@ -238,7 +238,7 @@ def test_a_fit_after_an_interrupted_search_searches_anew_with_its_own_optimizer(
     with pytest.raises(ZeroDivisionError):
         train(clock, transform, Interrupt(), build=lambda: module)
     assert transform.report.plan is None and not (tmp_path / "cache").exists()
-    train(clock, transform, build=lambda: module, batches=70)
+    train(clock, transform, build=lambda: module, batches=80)
     assert transform.report.plan == "eager + fused optimizer + channels_last + heap kept"
     assert transform.report.speedup == pytest.approx(1 / (0.9 * 0.8 * 0.8))
 

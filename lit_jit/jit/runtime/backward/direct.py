@@ -79,7 +79,7 @@ class Direct:
                 call.keep(call.inputs)
                 call.inputs = ()
             return (None,) * len(node.needs_input_grad)
-        if keeps_graph or call.kept or call.eager_because or torch.is_grad_enabled():
+        if keeps_graph or call.kept or call.eager_because or torch.is_grad_enabled() or self._graph.needs_replays:
             if (call.inputs or call.kept) and self._goes_eager(node):
                 return self._eager_gradients(node, gradients[self._slot])
         else:
@@ -89,7 +89,9 @@ class Direct:
     def _goes_eager(self, node: _Node) -> bool:
         call = node.call
         if call.eager_because is None:
-            if torch.is_grad_enabled():
+            if self._graph.needs_replays:
+                call.go_eager(replay.WRONG)
+            elif torch.is_grad_enabled():
                 call.go_eager(replay.DIFFERENTIATED_TWICE)
             elif call.kept:
                 call.go_eager(replay.IN_PARTS)

@@ -130,6 +130,8 @@ def _compiled_nodes(ctx: _Context) -> list[Node]:
 
 
 def _cause_for_eager(ctx: _Context) -> str | None:
+    if ctx.call.graph.needs_replays:
+        return replay.WRONG
     if torch.is_grad_enabled():
         return replay.DIFFERENTIATED_TWICE if _compiled_nodes(ctx) else None
     if ctx.call.kept is not None:

@@ -1,7 +1,7 @@
 """Runs a compiled call again eagerly, from its saved inputs and random state, to get its gradients."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ Gradients = tuple[Tensor | None, ...]
 DIFFERENTIATED_TWICE = "it is differentiated twice (create_graph=True, as in a gradient penalty)"
 RETAINED = "its backward runs more than once (retain_graph=True)"
 IN_PARTS = "its outputs are backpropagated in separate backward calls"
+WRONG = "a check found its compiled gradients wrong"
 NOT_FINITE = "an output that the loss does not use has no finite gradient (detach that output)"
 
 
@@ -44,6 +45,14 @@ class Setting:
             for i, tensor in tensors.items()
             if not isinstance(tensor, nn.Parameter) and i not in fake_run.running_totals and not tensor.is_inference()
         ]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            for device_type, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False))
+            yield
 
 
 @dataclass(eq=False, slots=True)
@@ -116,12 +125,7 @@ def run_again(call: Call, function: Callable[..., Sequence[object]], inputs: Seq
         written = {i for i, value in enumerate(inputs) if isinstance(value, Tensor) and not value.requires_grad}
     with torch.enable_grad():
         arguments = [internals.copy_with_strides(as_tensor(x)) if i in written else x for i, x in enumerate(inputs)]
-    with ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(setting.grad_enabled))
-        if call.random is not None:
-            stack.enter_context(call.random.restored())
-        for device_type, dtype in setting.autocast.items():
-            stack.enter_context(torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False))
+    with setting.applied(), call.random.restored() if call.random else nullcontext():
         return [*function(*arguments), *(arguments[i] for i in setting.overwritten)]
 
 

@@ -63,6 +63,9 @@ class RuntimeOption:
         """Around one training batch."""
         return nullcontext()
 
+    def after_batch(self) -> None:
+        """After each batch of a plan that holds it, in any stage, and also once it has a fault."""
+
     def leave(self) -> None:
         """Undoes whatever had to last from one batch to the next."""
 
@@ -90,7 +93,7 @@ class Option:
         copies_outputs: Whether each graph's outputs must be copied.
         compile_cost: As a multiple of a usual compile.
         is_free: Whether it is tried however short the run is.
-        is_permanent: Whether it cannot be undone. It is then timed against the steps before it, and always kept.
+        is_process_wide: Whether it changes the whole process. The step after switching it is then not timed.
         must_gain: The speed over the best plan that it must show, so that noise alone brings in nothing.
     """
 
@@ -111,7 +114,7 @@ class Option:
     copies_outputs: bool = False
     compile_cost: float = 1.0
     is_free: bool = False
-    is_permanent: bool = False
+    is_process_wide: bool = False
     must_gain: float = 1.02
 
     def why_not(self, run: RunFacts) -> str | None:

@@ -12,7 +12,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lit_jit.jit.checks.comparison import Comparison, difference, tensors_in
+from lit_jit.jit.checks.comparison import Comparison, Execute, Failed, aside
+from lit_jit.jit.checks.copies import Uncheckable, tensors_in
 from lit_jit.jit.compat import internals
 from lit_jit.jit.compat.internals import OpOverload, TorchDispatchMode, tree_map_only
 from lit_jit.jit.errors import brief
@@ -139,7 +140,7 @@ class _NoFrozenGroupNorm(TorchDispatchMode):
         if func is torch.ops.aten.native_group_norm.default and args[0].is_cpu and not args[0].requires_grad:
             has_backward = any(weight is not None and weight.requires_grad for weight in args[1:3])
             if has_backward and torch.is_grad_enabled():
-                raise RuntimeError("a GroupNorm gets an input with no gradient, which would crash in that layout")
+                raise Uncheckable("a GroupNorm gets an input with no gradient, which would crash in that layout")
         return func(*args, **(kwargs or {}))
 
 
@@ -160,11 +161,26 @@ def _check(network: nn.Module, args: tuple, kwargs: dict[str, object]) -> str | 
         return note_layouts(twin, _in_channels_last(twin, args, kwargs))
 
     comparison = Comparison(network, args, kwargs, eager)
-    with isolate_rng(include_cuda=False):
-        fault = difference(comparison, converted, draws_may_differ=True)
+    with isolate_rng(include_cuda=False), aside(comparison.device):
+        fault = _difference(comparison, converted)
     if not fault and len(layouts) > 1:
         return "it does not suit the model's code, which hands out activations in that layout"
     return fault
+
+
+def _difference(comparison: Comparison, converted: Execute) -> str | None:
+    try:
+        found = comparison.mismatch(converted, other_draws=False)
+        if found and comparison.random:  # masks are drawn in memory order
+            comparison.dropout = False
+            found = comparison.mismatch(converted, other_draws=True)
+    except Uncheckable as reason:
+        return f"it cannot be checked, since {reason}"
+    except Failed as error:
+        return f"it failed: {error}"
+    except (torch.OutOfMemoryError, MemoryError):
+        return "it ran out of memory"
+    return found and f"it is wrong: {found}"
 
 
 _LAYOUT = {"layout_optimization": True}  # which converts the layout in a graph of the whole step

@@ -164,5 +164,5 @@ def _updated(optimizer: Optimizer, group: dict, parameter: Tensor, fused: bool |
     return twin.detach()
 
 
-# It does less work whatever the model, so it stays unless it shows as slower.
-FUSED = Option("fused optimizer", 20, [_FUSABLE], runtime=FusedOptimizer, is_free=True, must_gain=0.97)
+# It does less work whatever the model, so any gain will do.
+FUSED = Option("fused optimizer", 20, [_FUSABLE], runtime=FusedOptimizer, is_free=True, must_gain=1.0)

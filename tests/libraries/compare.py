@@ -1,0 +1,87 @@
+"""Trains a model of each public library with the callback, and compares its weights with eager's.
+
+make test-libraries [ARGS="LIBRARY ..."]
+"""
+
+import contextlib
+import io
+import logging
+import multiprocessing
+import random
+import sys
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import torch
+
+from lit_jit import JitTransform
+from lit_jit.jit.namespaces import Callback
+from tests.libraries.models import LIBRARIES
+
+WAYS = {"JitTransform()": False, "tune=True": True, "A compiled plan": "blocks + fused optimizer + heap kept"}
+MARGIN = 3  # one run with other rounding is a single sample of how far that leads
+SEEN = {}  # libraries copy their callbacks
+
+
+class Witness(Callback):
+    """It may also change each weight by one rounding before each step."""
+
+    def __init__(self, nudges):
+        self.nudges = nudges
+
+    def on_train_batch_start(self, trainer, module, *args):
+        generator = torch.Generator().manual_seed(trainer.global_step)
+        for weight in module.parameters() if self.nudges else ():
+            weight.data.mul_(1 + 2**-23 * torch.randint(-1, 2, weight.shape, generator=generator))
+
+    def on_train_end(self, trainer, module):
+        SEEN["weights"] = torch.cat([weight.detach().flatten() for weight in module.parameters()])
+        SEEN["reports"] = [callback.report for callback in trainer.callbacks if isinstance(callback, JitTransform)]
+
+
+def weights_after(library, *callbacks, nudges=False):
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
+        LIBRARIES[library]([*callbacks, Witness(nudges)])
+    return SEEN.pop("weights")
+
+
+def compare(library):
+    """A row of the table, and what is wrong."""
+    logging.disable(logging.WARNING)
+    warnings.filterwarnings("ignore", "(?!JitTransform)")
+    eager = weights_after(library)
+    rounding = float((weights_after(library, nudges=True) - eager).norm() / eager.norm())
+    cells = [library, f"{rounding:.0e}"]
+    faults = []
+    for way, tune in WAYS.items():
+        distance = float((weights_after(library, JitTransform(tune=tune)) - eager).norm() / eager.norm())
+        (report,) = SEEN["reports"]
+        cells.append(f"{distance:.0e}, {report.compiled_steps} of {report.steps}")
+        if not distance <= MARGIN * rounding:
+            faults.append(f"{library}, {way}: too far from eager")
+        if report.fallbacks or (report.plan is None if tune is True else not report.compiled_steps):
+            faults.append(f"{library}, {way}: {report}")
+    return f"| {' | '.join(cells)} |", faults
+
+
+def main():
+    print(f"| Library | Eager with other rounding | {' | '.join(WAYS)} |")
+    faults = []
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        runs = {library: pool.submit(compare, library) for library in sys.argv[1:] or LIBRARIES}
+        for library, run in runs.items():
+            row, found = (
+                (f"| {library} | failed |", [str(run.exception().__cause__)]) if run.exception() else run.result()
+            )
+            print(row, flush=True)
+            faults += found
+    sys.exit("\n".join(faults) or None)
+
+
+if __name__ == "__main__":
+    main()
