@@ -48,7 +48,7 @@ class JitTransform(namespaces.Callback):
         self._report = JitReport()
         self._tune = tune
         self._keepsake = Keepsake() if tune is True else None
-        self._skip = (skip,) if isinstance(skip, str) else tuple(skip)
+        self._skip = (skip,) if isinstance(skip, str) else tuple(skip or ())
         self._logs = log  # Lightning sets `log` on every callback
         self._configs = [item for item in self._given if backend_name(item)]
         for item in self._configs:
@@ -60,7 +60,7 @@ class JitTransform(namespaces.Callback):
     def report(self) -> JitReport:
         """Of the latest model. After a spawned fit, it has only that fit's `plan` and `speedup`."""
         if self._owner is None and self._keepsake and (choice := self._keepsake.read().get("choice")):
-            self._report.plan = self._report.plan or choice["plan"]
+            self._report.plan = choice["plan"]
             self._report.speedup = choice["speedup"]
         return self._report
 
@@ -100,10 +100,10 @@ class JitTransform(namespaces.Callback):
             return Tuner(self._given, self._report, rank, name, self._skip, self._keepsake or Keepsake())
         return Compilation(self._configs, Tracker(self._report, rank))
 
-    def _guarded(self, start: Callable[..., None], trainer: Trainer, pl_module: LightningModule, *rest: object) -> None:
-        """If the canary fails, or choosing what to compile does, the rest of the run is eager."""
+    def _guarded(self, work: Callable[..., None], trainer: Trainer, pl_module: LightningModule, *rest: object) -> None:
+        """If the canary fails, or any other work of the engine between two steps, the rest of the run is eager."""
         try:
-            start(trainer, pl_module, *rest)
+            work(trainer, pl_module, *rest)
         except Exception as error:
             # A rank that left a search alone would leave the others waiting for it.
             may_leave = isinstance(error, Unsupported) or trainer.world_size == 1 or self._tune is not True
@@ -114,7 +114,7 @@ class JitTransform(namespaces.Callback):
             self._engine.release()
             self._engine.let_go()
             uninstall(pl_module)
-            reason = str(error) if isinstance(error, Unsupported) else f"setting up to compile raised {brief(error)}"
+            reason = str(error) if isinstance(error, Unsupported) else f"its own work raised {brief(error)}"
             self._engine = Uncompiled(self._given, self.report, reason)
             self._engine.start_stage(trainer, pl_module)
 
@@ -185,14 +185,14 @@ class JitTransform(namespaces.Callback):
         if self._replaced:
             self.report.steps += trainer.training
         else:
-            self._engine.end_batch(trainer, pl_module)
+            self._guarded(self._engine.end_batch, trainer, pl_module)
 
     def _on_stage_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._engine.release()
         if not (self._configs or self._tune) or (trainer.state.fn == "fit" and not trainer.training):
             return
         if not self._replaced:
-            self._engine.end_stage(trainer, pl_module)
+            self._guarded(self._engine.end_stage, trainer, pl_module)
         if (table := str(self.report)) != self._shown:
             self._shown = table
             rank_zero_info(f"\n{table}")  # a progress bar may hold the line

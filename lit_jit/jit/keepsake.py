@@ -1,6 +1,7 @@
 """Carries a tuned callback's choice to its copies, to a reloaded model, and back from a spawned process."""
 
 import json
+import mmap
 from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 
@@ -18,10 +19,8 @@ class Keepsake:
         if isinstance(state, Tensor):
             self._memory = state
             return
-        with torch.inference_mode(False):
-            self._memory = torch.zeros(_SIZE, dtype=torch.uint8, device="cpu")
-        with suppress(RuntimeError):  # with no shared memory, a spawned fit keeps its choice to itself
-            self._memory.share_memory_()
+        with torch.inference_mode(False):  # a forked process shares an anonymous mapping
+            self._memory = torch.frombuffer(mmap.mmap(-1, _SIZE), dtype=torch.uint8)
         self.write(state)
 
     def write(self, values: object) -> None:
@@ -34,5 +33,8 @@ class Keepsake:
 
     def state(self) -> dict | Tensor:
         """To pickle."""
-        is_shared = get_spawning_popen() is not None and self._memory.is_shared()
-        return self._memory if is_shared else self.read()
+        if get_spawning_popen() is not None:
+            with suppress(RuntimeError):  # with no shared memory, a spawned fit keeps its choice to itself
+                self._memory = self._memory if self._memory.is_shared() else self._memory.clone().share_memory_()
+                return self._memory
+        return self.read()

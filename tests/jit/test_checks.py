@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lit_jit import CompileError, JitConfig, JitTransform
+from lit_jit.jit.checks.comparison import Comparison, of_graph
 from lit_jit.jit.checks.sketch import sketch_of
 from tests.helpers import assert_same_state, full
 from tests.jit.zoo import VECTORS, ZOO, Block, Task, cheap, fit, fit_zoo, own_warnings, stack
@@ -46,10 +47,10 @@ def test_a_backend_that_turns_wrong_at_step_200(selector, tune):
     transform = JitTransform(JitConfig(selector, **wrong_when(lambda args: steps.now >= 200)), tune=tune)
     with own_warnings() as warnings:
         fit(stack, steps, transform, shapes=[VECTORS] * 535)
-    assert len(warnings) == 1
+    assert len(warnings) == (3 if selector == "@step" else 1)  # the modules' own graphs follow, and are wrong too
     assert "differs from eager by 0.2 of its size" in warnings[0]
     assert "at step 529" in warnings[0]
-    assert transform.report.compiled_steps <= 531
+    assert transform.report.compiled_steps <= 532
 
 
 @pytest.mark.parametrize("spoil", [off_in_output, off_in_gradient])
@@ -200,9 +201,42 @@ class Bound(Block):
         return super().forward(hidden)
 
 
+class Averages(Block):
+    """It changes a large weight inside blocks that a graph must leave again."""
+
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Parameter(torch.ones(3000, 8), requires_grad=False)
+
+    def forward(self, hidden):
+        hidden = super().forward(hidden)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self.codes.lerp_(hidden.mean(0), 0.1)
+        return hidden * self.codes[0]
+
+
+class Closes(Block):
+    def __del__(self):
+        if vars(self).get("_compiled_call_impl", "none of its own") is None:
+            LOG.append("a copy")
+
+
+class LooksUp(Block):
+    def __init__(self):
+        super().__init__()
+        self.up.weight.factor = 0.5
+        self.factors = {self.down: 3.0}
+
+    def forward(self, hidden):
+        return super().forward(hidden) * getattr(self.up.weight, "factor", 1.0) * self.factors.get(self.down, 1.0) / 2
+
+
 @pytest.mark.parametrize(
     ("block", "remark"),
     [
+        (Averages, None),
+        (Closes, "has a __del__"),
+        (LooksUp, None),
         (Counts, None),
         (Appends, "side effects outside the module"),
         (Adds, "changes a tensor that is not its own"),
@@ -234,6 +268,36 @@ def test_a_check_leaves_no_trace(block, remark):
     assert_same_state(module, expected, 0)
     assert effects == expected_effects
     assert remark in remarks(transform) if remark else "checked" not in remarks(transform)
+
+
+def test_weights_that_are_frozen_for_one_call():
+    class Critic(Task):
+        def training_step(self, batch, index):
+            self.model[2].requires_grad_(False)
+            loss = super().training_step(batch, index)
+            self.model[2].requires_grad_(True)
+            return loss
+
+    def build():
+        return Critic(nn.Sequential(nn.Linear(8, 200), nn.Linear(200, 200), nn.Linear(200, 8)))
+
+    fit(build, transform := cheap("", on_error="raise"), shapes=[VECTORS] * 10)
+    assert transform.report.compiled_steps == 10
+
+
+def test_a_graph_that_raises_leaves_no_mode_behind():
+    def source(values):
+        torch.set_grad_enabled(False)
+        torch.autocast("cpu").__enter__()
+        raise torch.OutOfMemoryError
+
+    comparison = Comparison(nn.Module(), (torch.ones(2),), {}, of_graph(source))
+    with pytest.raises(torch.OutOfMemoryError):
+        comparison.mismatch(comparison.eager, None)
+    assert torch.is_grad_enabled()
+    assert not torch.is_autocast_enabled("cpu")
+    torch.autocast_increment_nesting()
+    assert torch.autocast_decrement_nesting() == 0
 
 
 def test_an_error_in_a_check_costs_the_checks(monkeypatch):

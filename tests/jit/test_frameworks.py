@@ -102,3 +102,25 @@ def test_no_check_repeats_a_collective(selector, tune):
         dist.destroy_process_group()
     assert sum(event.name().startswith("gloo:") for event in profile.profiler.kineto_results.events()) == 2 * 3
     assert "collective" in str(transform.report)
+
+
+def test_nor_one_inside_a_custom_operator():
+    @torch.library.custom_op("tests::total", mutates_args=())
+    def total(values: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(values := values.clone())
+        return values
+
+    total.register_fake(torch.empty_like)
+
+    class Sums(nn.Linear):
+        def forward(self, values):
+            return super().forward(total(values))
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with torch.profiler.profile() as profile:
+            fit(lambda: Sums(8, 8), transform := JitTransform(JitConfig("", torch_kwargs=CHEAP)))
+    finally:
+        dist.destroy_process_group()
+    assert sum(event.name().startswith("gloo:") for event in profile.profiler.kineto_results.events()) == 3
+    assert "may hide a collective" in str(transform.report)

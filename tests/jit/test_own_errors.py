@@ -73,6 +73,13 @@ def test_an_option(place, option, break_at):
     assert outcome.endswith("raised KeyError: 'ours'")
 
 
+def test_timing(break_at):
+    break_at(f"{TUNING}.live._seconds_left")
+    with own_warnings() as warnings:
+        assert_same_state(train(*tuned(), batches=4), train(batches=4), 0)
+    assert len(warnings) == 1
+
+
 def test_asking_whether_an_option_applies(break_at):
     break_at(f"{TUNING}.options.fused_optimizer.can_fuse")
     clock, transform = tuned(use_torch=False, torch_kwargs={})
@@ -89,7 +96,7 @@ def test_a_module_that_cannot_describe_itself_trains_eagerly():
     with own_warnings() as warnings:
         assert_same_state(fit(lambda: stack(block=Shy), cheap()), fit(stack), 0)
     assert len(warnings) == 1
-    assert "everything runs eagerly, because setting up to compile raised AttributeError" in warnings[0]
+    assert "everything runs eagerly, because its own work raised AttributeError" in warnings[0]
 
 
 @pytest.mark.parametrize("tune", [True, "blocks + fused optimizer + channels_last"])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_jit.jit.checks.comparison import Comparison, Failed, aside, of_graph
-from lit_jit.jit.checks.copies import Uncheckable
+from lit_jit.jit.checks.copies import Uncheckable, alias_of
 from lit_jit.jit.checks.graphs import ModuleCall, comparison_for, staleness
 from lit_jit.jit.compat import internals
 from lit_jit.jit.errors import brief, is_unforeseen
@@ -106,8 +106,9 @@ class Checker:
             comparison.gradients = not postpones
             if self._compare(graph, comparison, self._name) and self._call:
                 stale = self._rerun(self._call, graph, comparison)
-            if postpones:
-                tracker.before_backward.append(partial(self._check_gradients, graph, inputs, self._name))
+            if postpones:  # the step may freeze or thaw the weights meanwhile
+                aliases = [alias_of(value) if isinstance(value, Tensor) else value for value in inputs]
+                tracker.before_backward.append(partial(self._check_gradients, graph, aliases, self._name))
         if stale:
             self._is_stale = True
             self._fail(graph, f"it is wrong: {stale}", self._name)

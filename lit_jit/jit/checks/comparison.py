@@ -135,19 +135,10 @@ class Comparison:
 
     def _is_as_near_to_fp32(self, actual: Results) -> bool:
         """Eager code may round much more than compiled code does, as when it adds many numbers in 16 bits."""
-        shared = self._shares_weights
-        self._shares_weights &= not any(tensor.dtype in _HALF for tensor in self._weights())
-        try:
-            with torch.autocast(self.device.type, enabled=False):
-                exact = self._run(self.eager, lambda tensor: tensor.float() if tensor.dtype in _HALF else tensor)[0]
-        finally:
-            self._shares_weights = shared
+        with torch.autocast(self.device.type, enabled=False):
+            exact = self._run(self.eager, _widened)[0]
         slack = {name: 3 * self.expected[name].apart(exact[name], scale) for name, scale in _scales(exact).items()}
         return not self._difference(actual, exact, slack)
-
-    def _weights(self) -> list[Tensor]:
-        module, args, _ = self.original
-        return [*module.parameters(), *(value for value in args if isinstance(value, nn.Parameter))]
 
     def _difference(self, actual: Results, expected: Results, slack: Mapping[str, float]) -> str | None:
         """`slack` widens the tolerance for each result, as a share of its size."""
@@ -164,24 +155,25 @@ class Comparison:
     def _run(
         self, execute: Execute, change: Change = lambda tensor: tensor, is_fenced: bool = False
     ) -> tuple[Results, float]:
-        copier = Copier(self._shares_weights, change)
+        copier = Copier(lambda t: self._shares_weights and not (change is _widened and t.dtype in _HALF), change)
         module, args, kwargs = copier.copy(self.original)
         if not self.dropout:
             for part in module.modules():
                 part.training &= hasattr(part, "running_mean")  # batch statistics are not random
         inputs = {self.names.get(i, f"input {i}"): tensor for i, tensor in enumerate(tensors_in([args, kwargs]))}
         leaves = {name: t for name, t in (inputs | dict(module.named_parameters())).items() if t.requires_grad}
-        is_graph = type(module) is nn.Module  # it has no tensor but its inputs, and shows its collectives beforehand
-        fence = Fence(copier.own) if is_fenced and (copier.shares or not is_graph) else nullcontext()
+        is_graph = type(module) is nn.Module  # which has no tensor but its inputs
+        needs_fence = copier.shares or not is_graph or torch.distributed.is_initialized()
+        fenced = Fence(copier.own).standing if is_fenced and needs_fence else nullcontext
         start = self._now()
-        with fence:
+        with _modes_put_back(self.device), fenced():
             outputs = tensors_in(execute(module, args, kwargs))
         seconds = self._now() - start
         with torch.autocast(self.device.type, enabled=False):
             results = {f"output {i}": sketch_of(tensor) for i, tensor in enumerate(outputs)}
             outputs = [tensor for tensor in outputs if tensor.requires_grad]
             if outputs and leaves and self.gradients:
-                with fence:
+                with fenced():
                     gradients, backward_seconds = self._differentiate(outputs, list(leaves.values()))
                 seconds += backward_seconds
                 results |= {f"gradient of {name}": sketch_of(t) for name, t in zip(leaves, gradients, strict=True)}
@@ -217,6 +209,28 @@ class _Direction(torch.autograd.Function):
         count = vars(ctx)["shape"].numel()
         pattern = _pattern(torch.randn, count, seed=0).to(vars(ctx)["like"])
         return pattern.repeat(count // len(pattern) + 1)[:count].view(vars(ctx)["shape"])
+
+
+@contextmanager
+def _modes_put_back(device: torch.device) -> Iterator[None]:
+    """A graph that raises does not leave the `no_grad` and `autocast` blocks that it has entered."""
+    depth = _autocast_depth()
+    try:
+        is_on = torch.is_autocast_enabled(device.type)
+        with torch.set_grad_enabled(torch.is_grad_enabled()), torch.autocast(device.type, enabled=is_on):
+            yield
+    finally:
+        for _ in range(_autocast_depth() - depth):
+            torch.autocast_decrement_nesting()
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALF else tensor
 
 
 def _pattern(draw: Callable[..., Tensor], count: int, seed: int) -> Tensor:

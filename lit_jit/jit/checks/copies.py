@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar, cast
 
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from lit_jit.jit.compat import internals
-from lit_jit.jit.compat.internals import OperatorBase, tree_leaves
+from lit_jit.jit.compat.internals import OperatorBase, tree_leaves, tree_map_only
 from lit_jit.jit.measure.flops import FlopWatcher
 
 Change = Callable[[Tensor], Tensor]
 Value = TypeVar("Value")
 
-_LARGE = 2**14  # elements. Larger weights are shared, since their copies would be most of a check's memory.
+_LARGE = (
+    2**14
+)  # elements. Larger weights and constants are shared, since their copies would be most of a check's memory.
 
 
 class Uncheckable(Exception):
@@ -39,12 +42,12 @@ class Copier:
         leads_back: Whether the copy holds a function that may be bound to an original.
     """
 
-    def __init__(self, shares_weights: bool, change: Change = lambda tensor: tensor) -> None:
+    def __init__(self, may_share: Callable[[Tensor], bool], change: Change = lambda tensor: tensor) -> None:
         self.copies: dict[int, object] = {}
         self.own: list[Tensor] = []
         self.shares = False
         self.leads_back = False
-        self._shares_weights = shares_weights
+        self._may_share = may_share
         self._change = change
 
     def copy(self, value: Value) -> Value:
@@ -55,7 +58,8 @@ class Copier:
     def _copy(self, value: object) -> None:
         copies = self.copies
         if isinstance(value, Tensor):
-            copies[id(value)] = self._tensor(value)
+            copies[id(value)] = tensor = self._tensor(value)
+            vars(tensor).update(vars(value))
         elif isinstance(value, tuple):
             items = [self.copy(item) for item in value]
             kind = type(value)
@@ -64,9 +68,13 @@ class Copier:
             copies[id(value)] = [self.copy(item) for item in value]
         elif isinstance(value, dict):
             copies[id(value)] = mapping = copy.copy(value)
+            if any(isinstance(key, nn.Module | Tensor) for key in value):
+                mapping.clear()
             for key, item in value.items():
-                mapping[key] = self.copy(item)
+                mapping[self.copy(key) if isinstance(key, nn.Module | Tensor) else key] = self.copy(item)
         elif _is_stateful(value):
+            if hasattr(type(value), "__del__"):  # the copy would release what the original still uses
+                raise Uncheckable(f"{type(value).__name__} has a __del__")
             copies[id(value)] = twin = object.__new__(type(value))
             for name, item in attributes_of(value).items():
                 if isinstance(value, nn.Module) and name.endswith("_hooks") and name.startswith("_"):
@@ -84,9 +92,9 @@ class Copier:
             self.shares = True
             return tensor
         data = tensor.detach()
-        if is_weight and self._shares_weights and tensor.numel() > _LARGE:
+        if (is_weight or not tensor.requires_grad) and tensor.numel() > _LARGE and self._may_share(tensor):
             self.shares = True
-            return nn.Parameter(data, tensor.requires_grad)
+            return alias_of(tensor)
         if is_weight or not tensor.requires_grad:
             data = self._change(internals.copy_with_strides(data))
             self.own.append(nn.Parameter(data, tensor.requires_grad) if is_weight else data)
@@ -97,6 +105,15 @@ class Copier:
                 changed = self._change(data)
             self.own.append(data if changed is data else changed.requires_grad_().clone())
         return self.own[-1]
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """With the same memory, but with no history, no hooks and a `requires_grad` of its own."""
+    if is_quantized(tensor):
+        return tensor
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(tensor.detach(), tensor.requires_grad)
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor.detach()
 
 
 def is_quantized(tensor: Tensor) -> bool:
@@ -139,7 +156,9 @@ def attributes_of(value: object) -> dict[str, object]:
 
 
 class Fence(FlopWatcher):
-    """Stops code before it starts a collective, or writes to memory that it neither owns nor has made.
+    """Keeps code from starting a collective, and from writing to memory that it neither owns nor has made.
+
+    Such a write goes to a copy, and raises only at the end. A graph that is cut short stays in its `with` blocks.
 
     Attributes:
         made: The storages that the code has made.
@@ -149,18 +168,31 @@ class Fence(FlopWatcher):
         super().__init__(lambda flops: None)
         self.made: set[int] = set()
         self._own = set(map(internals.storage_of, own))
+        self._was_crossed = False
+
+    @contextmanager
+    def standing(self) -> Iterator[None]:
+        with self:
+            yield
+        if self._was_crossed:
+            raise WritesOutside
 
     def __torch_dispatch__(
         self, func: OperatorBase, types: object, args: tuple = (), kwargs: dict[str, object] | None = None
     ) -> object:
         if "c10d" in str(func):  # ranks check at different times, so it would find no partner
             raise Uncheckable("it holds a collective")
-        if not all(storage in self._own or storage in self.made for storage in _written(func, args, kwargs or {})):
-            raise WritesOutside
+        if outside := {s for s in _written(func, args, kwargs or {}) if s not in self._own and s not in self.made}:
+            self._was_crossed = True
+            args, kwargs = tree_map_only(Tensor, partial(_copied_if_in, outside), (args, kwargs))
         output = super().__torch_dispatch__(func, types, args, kwargs)
         given = () if func is torch.ops.aten.lift_fresh.default else _storages(args)
         self.made |= _storages([output]).difference(given)
         return output
+
+
+def _copied_if_in(storages: set[int], tensor: Tensor) -> Tensor:
+    return tensor.clone() if internals.storage_of(tensor) in storages else tensor
 
 
 def _written(func: OperatorBase, args: tuple, kwargs: dict[str, object]) -> set[int]:

@@ -20,6 +20,8 @@ from lit_jit.jit.errors import brief
 from lit_jit.jit.random_state import RandomState
 from lit_jit.tolerances import COMPILED
 
+_LOCAL_OPERATORS = ("aten", "prims", "higher_order", "lit_jit", "bitsandbytes", "torchao", "torchvision")
+
 
 class ModuleCall(NamedTuple):
     module: nn.Module
@@ -35,6 +37,8 @@ def comparison_for(source: GraphModule, inputs: Sequence[object]) -> Comparison:
     parts = [part for part in source.modules() if isinstance(part, GraphModule)]  # as a custom function's body is
     if any("c10d" in str(node.target) for part in parts for node in part.graph.nodes):
         raise Uncheckable("it holds a collective")
+    if torch.distributed.is_initialized() and any(_is_opaque(node) for part in parts for node in part.graph.nodes):
+        raise Uncheckable("it holds a custom operator, which may hide a collective")
     placeholders = zip(source.graph.find_nodes(op="placeholder"), inputs, strict=True)
     nodes = [node for node, value in placeholders if isinstance(value, Tensor)]
     if _changes_shared_memory(nodes, tensors):
@@ -43,6 +47,11 @@ def comparison_for(source: GraphModule, inputs: Sequence[object]) -> Comparison:
     paths = {i: _path(node.name) for i, node in enumerate(nodes) if re.search("_(parameters|buffers)_", node.name)}
     comparison.names = paths if len(set(paths.values())) == len(paths) else {}
     return comparison
+
+
+def _is_opaque(node: torch.fx.Node) -> bool:
+    library = re.fullmatch(r"torch\._?ops\.(\w+)", getattr(node.target, "__module__", None) or "")
+    return library is not None and library[1] not in _LOCAL_OPERATORS
 
 
 def _changes_shared_memory(nodes: list[torch.fx.Node], tensors: list[Tensor]) -> bool:
@@ -80,12 +89,10 @@ def staleness(call: ModuleCall, trace: Trace, comparison: Comparison) -> str | N
         raise Uncheckable(f"it does not run on copies ({brief(error)})") from error
     for i, output in outputs.items():
         alike = [sketch for sketch in comparison.expected.values() if sketch.shape == output.shape]
-        error = min((sketch.apart(output, output.norm) for sketch in alike), default=1.0)
-        if error > COMPILED.of(comparison.is_rounded):
-            return (
-                f"output {i} differs from that of forward by {error:.2g} of its size, so the graph holds a value "
-                "that has changed since it was traced"
-            )
+        apart = min((sketch.apart(output, output.norm) for sketch in alike), default=1.0)
+        if apart > COMPILED.of(comparison.is_rounded):
+            cause = "as when a value has changed since it was traced"
+            return f"output {i} differs from that of forward by {apart:.2g} of its size, {cause}"
     return None
 
 
@@ -98,8 +105,8 @@ def _only_computes_weights(module: nn.Module) -> bool:
 def _rerun(call: ModuleCall, trace: Trace, comparison: Comparison) -> dict[int, Sketch]:
     with isolate_rng(include_cuda=False), RandomState([comparison.device]).restored():
         with suppress(WritesOutside), RandomState([comparison.device]).put_back_on_error():
-            return _outputs(call, trace, comparison, Copier(shares_weights=True))
-        return _outputs(call, trace, comparison, Copier(shares_weights=False))
+            return _outputs(call, trace, comparison, Copier(may_share=lambda tensor: True))
+        return _outputs(call, trace, comparison, Copier(may_share=lambda tensor: False))
 
 
 def _outputs(call: ModuleCall, trace: Trace, comparison: Comparison, copier: Copier) -> dict[int, Sketch]:
@@ -113,7 +120,7 @@ def _outputs(call: ModuleCall, trace: Trace, comparison: Comparison, copier: Cop
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # it gives other values where the input is padding
     try:
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, torch.empty), fence:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, torch.empty), fence.standing():
             outputs = tensors_in(own_forward(module)(module, *args, **kwargs))
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

@@ -42,7 +42,7 @@ class Audit:
 
     def start_batch(self, trainer: Trainer, batch: object) -> None:
         if trainer.training and self._race_steps is None:
-            self._position = _position(trainer.global_step // max(len(trainer.optimizers), 1))
+            self._position = _position(trainer)
             if self._position is None:
                 self._race = None
             elif self._race is None:
@@ -104,7 +104,9 @@ class Audit:
             self.speedup = math.sqrt(race.gain * self.speedup)
 
 
-def _position(step: int) -> int | None:
+def _position(trainer: Trainer) -> int | None:
+    is_automatic = trainer.lightning_module.automatic_optimization  # or else a batch may take any number of steps
+    step = trainer.global_step if is_automatic else trainer.fit_loop.epoch_loop.total_batch_idx
     starts = [start for start in _STARTS if start <= step]
     position = step % starts[-1] if starts else len(_IS_EAGER)
     return position if position < len(_IS_EAGER) else None

@@ -5,9 +5,11 @@ import statistics
 import time
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import TypeGuard
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Timer
 
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.measure.backward_passes import BackwardWatcher
@@ -201,6 +203,10 @@ def _now(trainer: Trainer) -> float:
 
 def _seconds_left(trainer: Trainer) -> float:
     """Under `max_time`. Each of Lightning's two packages has a Timer class of its own."""
-    timers = [callback for callback in callbacks_of(trainer) if hasattr(callback, "time_remaining")]
+    timers = [callback for callback in callbacks_of(trainer) if _is_timer(callback)]
     limits = [left for timer in timers if (left := timer.time_remaining()) is not None]
     return max(min(limits, default=math.inf), 0.0)
+
+
+def _is_timer(callback: object) -> TypeGuard[Timer]:
+    return any(kind.__module__.endswith(".callbacks.timer") for kind in type(callback).__mro__)

@@ -86,6 +86,12 @@ class Recollection:
             model = self._model or model_digest(trainer.lightning_module)
             self._keepsake.write({"choice": choice.stored(), "model": model, "run": self._run})
 
+    def keep_unless_known(self, choice: StoredPlan, trainer: Trainer) -> None:
+        """For a checkpoint's choice, which says nothing about the run that made it."""
+        if self.for_evaluation(trainer.lightning_module) is None:
+            self._run = None
+            self.keep(choice, trainer)
+
     def share(self, choice: StoredPlan) -> None:
         if self._file:
             remember(self._file, choice)

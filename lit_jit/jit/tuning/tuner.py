@@ -75,7 +75,8 @@ class Tuner(Engine):
         if self._named is None and choice and choice.device == trainer.strategy.root_device.type:
             choice = dataclasses.replace(choice, short_run=None)
             self._settle(choice, trainer, origin="from the checkpoint")
-            self._keep(choice, trainer)
+            with self._remembering():
+                self._recollection.keep_unless_known(choice, trainer)
         (self._runner.compilation if self._choice else self._runner.fixed_defaults).load(checkpoint, trainer)
 
     def start_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -159,9 +160,11 @@ class Tuner(Engine):
         return self._runner.compilation.tracker.policy.at_the_cost_of(_REMEMBERING)
 
     def _borrow(self, trainer: Trainer) -> None:
+        """Only the first rank keeps a choice."""
         choice = None
         with self._remembering():
             choice = self._recollection.for_evaluation(trainer.lightning_module)
+        choice = trainer.strategy.broadcast(choice)
         if choice and choice.device == trainer.strategy.root_device.type:
             self._settle(choice, trainer, origin="from an earlier fit")
             self._is_borrowed = True

@@ -79,7 +79,9 @@ def _probe_miniature(model: PreTrainedModel, length: int) -> PackingSupport | No
 def _compare(model: PreTrainedModel, length: int) -> PackingSupport:
     with evaluating(model):
         try:
-            return _Comparison(model, length).run()
+            support = _Comparison(model, length).run()
+            # Now and then a process's first cosine on several threads rounds otherwise, which would look like a leak.
+            return _Comparison(model, length).run() if support.why_not else support
         except Exception as error:  # whatever an unknown architecture does with inputs that it did not expect
             reason = str(error).strip().partition("\n")[0][:200]
             return PackingSupport(f"the model refuses packed rows ({reason})")

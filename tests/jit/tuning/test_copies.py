@@ -44,6 +44,15 @@ def test_a_reloaded_model_keeps_it_and_another_model_or_batch_does_not(chosen):
     assert copy.deepcopy(transform).report.plan == PLAN
 
 
+def test_a_checkpoint_does_not_make_a_short_runs_choice_bind_a_long_one():
+    clock, transform = tuned(skip=["blocks", "whole step"])
+    module = train(clock, transform, batches=3, **SMALL)
+    module.trainer.save_checkpoint("short.ckpt")
+    module.trainer.test(module, loader([VECTORS]), "short.ckpt", verbose=False)
+    train(clock, transform, batches=60, **SMALL)
+    assert transform.report.plan == PLAN
+
+
 @pytest.mark.full
 def test_a_spawned_fit_hands_it_back():
     succeeds("-m", __name__)
