@@ -13,16 +13,16 @@ _MOST_MAPPINGS = -4
 _KEPT = {_MOST_MAPPINGS: 0, _TRIM_THRESHOLD: 2**31 - 1}
 # glibc has no way back to its self-adjusting limits. These are where they end up in a process that trains.
 _USUAL = {_MOST_MAPPINGS: 65536, _MMAP_THRESHOLD: 32 * _MB, _TRIM_THRESHOLD: 64 * _MB}
-_SPARE = 64 * _MB
-_SPARE_SHARE = 0.2  # of what a step takes
+_SPARE = 32 * _MB
+_SPARE_SHARE = 0.15  # of what a step takes
 _MOST_GROWTH = 2  # of the heap's addresses, as a multiple of the memory that the process needs
 
 
 class _Watch:
     """Bounds a kept heap. A small tensor that outlives its step splits a freed activation, which is then useless.
 
-    The pages of such holes are handed back whenever the process has outgrown its need. The step after that shows the
-    need anew.
+    The pages of such holes are handed back whenever the process has outgrown its need. The end of the next step shows
+    the need anew.
     """
 
     def __init__(self) -> None:
@@ -32,13 +32,13 @@ class _Watch:
         self._spare = _SPARE
         self._trimmed_to: int | None = _resident()
 
-    def after_step(self) -> None:
+    def look(self, is_step_over: bool) -> None:
         resident = _resident()
-        if self._trimmed_to is not None:
+        if self._trimmed_to is not None and is_step_over:
             self._need = max(self._need, resident)
             self._spare = max(self._spare, _SPARE + int(_SPARE_SHARE * (resident - self._trimmed_to)))
             self._trimmed_to = None
-        elif resident > self._need + self._spare:
+        elif self._trimmed_to is None and resident > self._need + self._spare:
             if self.is_kept and _heap_end() - self._start > _MOST_GROWTH * self._need:
                 stop_keeping_freed_memory()
             release_freed_memory()
@@ -58,7 +58,7 @@ def keeps_freed_memory() -> bool:
 
 
 def keep_freed_memory() -> None:
-    """For the whole process. Call `watch_heap` after each step."""
+    """For the whole process. Call `watch_heap` before each backward pass and after each step."""
     global _watch
     if can_keep_freed_memory() and not keeps_freed_memory():
         _set(_KEPT)
@@ -73,10 +73,10 @@ def stop_keeping_freed_memory() -> None:
         release_freed_memory()
 
 
-def watch_heap() -> None:
+def watch_heap(is_step_over: bool) -> None:
     """It stops keeping a heap that does not stop growing. It goes on afterwards, since the holes are still in use."""
     if _watch is not None:
-        _watch.after_step()
+        _watch.look(is_step_over)
 
 
 def release_freed_memory() -> None:

@@ -115,9 +115,13 @@ class HeapWatch(Callback):
     def __init__(self) -> None:
         self._is_needed = keeps_freed_memory()
 
+    def on_before_backward(self, *args: object, **kwargs: object) -> None:
+        if self._is_needed:
+            watch_heap(is_step_over=False)
+
     def _watch(self, *args: object, **kwargs: object) -> None:
         if self._is_needed:
-            watch_heap()
+            watch_heap(is_step_over=True)
 
     on_train_batch_end = on_validation_batch_end = _watch
 

@@ -285,6 +285,14 @@ def test_weights_that_are_frozen_for_one_call():
     assert transform.report.compiled_steps == 10
 
 
+def test_an_input_that_is_changed_in_place():
+    def build():
+        return nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 8)))
+
+    assert_same_state(fit(build, transform := cheap("1", on_error="raise")), fit(build))
+    assert transform.report.compiled_steps == 3
+
+
 def test_a_graph_that_raises_leaves_no_mode_behind():
     def source(values):
         torch.set_grad_enabled(False)

@@ -18,35 +18,39 @@ import torch
 
 from lit_jit import JitTransform
 from lit_jit.jit.namespaces import Callback
+from lit_jit.tolerances import distance
 from tests.libraries.models import LIBRARIES
 
 WAYS = {"JitTransform()": False, "tune=True": True, "A compiled plan": "blocks + fused optimizer + heap kept"}
-MARGIN = 3  # one run with other rounding is a single sample of how far that leads
+SAMPLES = 3  # of how far other rounding leads, which depends on when a ReLU happens to flip
+MARGIN = 3
 SEEN = {}  # libraries copy their callbacks
 
 
 class Witness(Callback):
-    """It may also change each weight by one rounding before each step."""
+    """Given a seed, it also changes each gradient by one rounding of its largest element."""
 
-    def __init__(self, nudges):
-        self.nudges = nudges
+    def __init__(self, seed):
+        self.seed = seed
 
-    def on_train_batch_start(self, trainer, module, *args):
-        generator = torch.Generator().manual_seed(trainer.global_step)
-        for weight in module.parameters() if self.nudges else ():
-            weight.data.mul_(1 + 2**-23 * torch.randint(-1, 2, weight.shape, generator=generator))
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if self.seed is None:
+            return
+        generator = torch.Generator().manual_seed(1000 * self.seed + trainer.global_step)
+        for gradient in (weight.grad for weight in module.parameters() if weight.grad is not None):
+            gradient += 2**-23 * gradient.abs().max() * torch.randint(-1, 2, gradient.shape, generator=generator)
 
     def on_train_end(self, trainer, module):
         SEEN["weights"] = torch.cat([weight.detach().flatten() for weight in module.parameters()])
         SEEN["reports"] = [callback.report for callback in trainer.callbacks if isinstance(callback, JitTransform)]
 
 
-def weights_after(library, *callbacks, nudges=False):
+def weights_after(library, *callbacks, seed=None):
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
-        LIBRARIES[library]([*callbacks, Witness(nudges)])
+        LIBRARIES[library]([*callbacks, Witness(seed)])
     return SEEN.pop("weights")
 
 
@@ -55,14 +59,14 @@ def compare(library):
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", "(?!JitTransform)")
     eager = weights_after(library)
-    rounding = float((weights_after(library, nudges=True) - eager).norm() / eager.norm())
+    rounding = max(distance(weights_after(library, seed=seed), eager) for seed in range(SAMPLES))
     cells = [library, f"{rounding:.0e}"]
     faults = []
     for way, tune in WAYS.items():
-        distance = float((weights_after(library, JitTransform(tune=tune)) - eager).norm() / eager.norm())
+        apart = distance(weights_after(library, JitTransform(tune=tune)), eager)
         (report,) = SEEN["reports"]
-        cells.append(f"{distance:.0e}, {report.compiled_steps} of {report.steps}")
-        if not distance <= MARGIN * rounding:
+        cells.append(f"{apart:.0e}, {report.compiled_steps} of {report.steps}")
+        if not apart <= MARGIN * rounding:
             faults.append(f"{library}, {way}: too far from eager")
         if report.fallbacks or (report.plan is None if tune is True else not report.compiled_steps):
             faults.append(f"{library}, {way}: {report}")

@@ -61,8 +61,8 @@ class TorchBackend(Backend):
             return compiler(graph, inputs)
 
     def redraws(self, inputs: list) -> bool:
-        if self.name != "inductor":
-            return False
+        if self.name != "inductor":  # a function of the user's own is judged by the random state that it leaves
+            return isinstance(self.config.torch_kwargs["backend"], str) and self.name not in ("eager", "aot_eager")
         options = (_CPU_DEFAULTS if _are_on_cpu(inputs) else {}) | self._compiler.config
         # Masks are drawn in memory order.
         return not options.get("fallback_random") or bool(options.get("layout_optimization", True))

@@ -129,7 +129,7 @@ class Checker:
             found = comparison.mismatch(of_graph(graph.compiled), other_draws=graph.redraws or None)
         if found:
             self._fail(graph, f"it is wrong: {found}", name)
-        elif not comparison.draws_alike:
+        elif comparison.is_rough:
             self._group.note("checked for gross errors only, since it draws other random numbers than eager")
         return not found
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lit_jit.jit.checks.copies import Change, Copier, Fence, Uncheckable, WritesOutside, tensors_in
 from lit_jit.jit.checks.sketch import Sketch, sketch_of
@@ -16,6 +17,7 @@ from lit_jit.tolerances import COMPILED, rounds_fp32
 
 Execute = Callable[[nn.Module, tuple, dict[str, object]], object]
 Results = dict[str, Sketch]
+Gradients = tuple[Tensor | None, ...]
 
 _HALF = (torch.float16, torch.bfloat16)
 _NUDGES = {False: 2e-4, True: 1e-2}  # by whether 16 bits round. Sure to flip more ReLUs than rounding does.
@@ -41,7 +43,7 @@ class Comparison:
         dropout: Whether the copies keep their training mode.
         gradients: Whether the runs have a backward pass.
         random: Whether eager draws random numbers.
-        draws_alike: Whether the candidate leaves the same random state.
+        is_rough: Whether the candidate was allowed the difference between two eager draws.
         expected: Eager's results.
         state_after: Eager's random state.
     """
@@ -57,7 +59,7 @@ class Comparison:
         self.dropout = True
         self.gradients = True
         self.random = False
-        self.draws_alike = True
+        self.is_rough = False
         self.expected: Results = {}
         self.state_after = RandomState([self.device])
         self._shares_weights = True
@@ -74,14 +76,17 @@ class Comparison:
             self.state_after = RandomState([self.device])
         with before.restored():
             actual = self._run_candidate(candidate)
-            self.draws_alike = self.state_after.is_current()
+            may_redraw = not self.state_after.is_current() if other_draws is None else other_draws
         if fault := _difference_in_form(actual, self.expected):
             return fault
         found = self._difference(actual, self.expected, {})
         if not found:
             return None
-        redraws = self.random and (not self.draws_alike if other_draws is None else other_draws)
-        self.draws_alike &= not redraws
+        # Equal outputs come from equal draws, and an output that is one number can be equal by chance.
+        forward = {name: sketch for name, sketch in self.expected.items() if not name.startswith("gradient")}
+        is_telling = any(s.shape.numel() >= _STEADY_SIZE for name, s in forward.items() if name.startswith("output"))
+        drew_alike = is_telling and not self.is_rounded and not self._difference(actual, forward, {})
+        self.is_rough = redraws = self.random and may_redraw and not drew_alike
         with before.restored(), suppress(Exception):  # the code may refuse the changed inputs
             found = self._beyond_noise(candidate, actual, redraws)
         with before.restored(), suppress(Exception):  # a graph that was traced under autocast may refuse fp32
@@ -165,6 +170,8 @@ class Comparison:
         is_graph = type(module) is nn.Module  # which has no tensor but its inputs
         needs_fence = copier.shares or not is_graph or torch.distributed.is_initialized()
         fenced = Fence(copier.own).standing if is_fenced and needs_fence else nullcontext
+        # An input may be changed in place, and is then another node, and one more output.
+        edges = {name: get_gradient_edge(tensor) for name, tensor in leaves.items()} if torch.is_grad_enabled() else {}
         start = self._now()
         with _modes_put_back(self.device), fenced():
             outputs = tensors_in(execute(module, args, kwargs))
@@ -172,22 +179,24 @@ class Comparison:
         with torch.autocast(self.device.type, enabled=False):
             results = {f"output {i}": sketch_of(tensor) for i, tensor in enumerate(outputs)}
             outputs = [tensor for tensor in outputs if tensor.requires_grad]
-            if outputs and leaves and self.gradients:
+            outputs += [leaves[name] for name, edge in edges.items() if leaves[name].grad_fn not in (None, edge.node)]
+            if outputs and edges and self.gradients:
                 with fenced():
-                    gradients, backward_seconds = self._differentiate(outputs, list(leaves.values()))
+                    gradients, backward_seconds = self._differentiate(outputs, list(edges.values()))
                 seconds += backward_seconds
-                results |= {f"gradient of {name}": sketch_of(t) for name, t in zip(leaves, gradients, strict=True)}
+                for (name, leaf), found in zip(leaves.items(), gradients, strict=True):
+                    results[f"gradient of {name}"] = sketch_of(torch.zeros_like(leaf) if found is None else found)
             results |= {f"buffer {name}": sketch_of(tensor) for name, tensor in module.named_buffers()}
             # A graph gets the buffers that it updates as inputs.
             results |= {f"value of {n}": sketch_of(t) for n, t in inputs.items() if not isinstance(t, nn.Parameter)}
         return results, seconds
 
-    def _differentiate(self, outputs: list[Tensor], leaves: list[Tensor]) -> tuple[tuple[Tensor, ...], float]:
+    def _differentiate(self, outputs: list[Tensor], edges: list[GradientEdge]) -> tuple[Gradients, float]:
         """It empties `outputs`, so that they are freed as they would be in a real step."""
         loss = sum(map(_Direction.apply, outputs), torch.zeros((), device=self.device))
         outputs.clear()
         start = self._now()
-        gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+        gradients = torch.autograd.grad(loss, edges, allow_unused=True)
         return gradients, self._now() - start
 
     def _now(self) -> float:

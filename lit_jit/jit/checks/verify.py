@@ -68,12 +68,10 @@ def verify_graph(group: Group, graph: CompiledGraph, inputs: Sequence[object]) -
     compiled = of_graph(graph.compiled)
     mismatch = None
     with _unnoticed(group, comparison, outcome):
-        found = comparison.mismatch(compiled, other_draws=False)
-        if found and comparison.random and not comparison.draws_alike:
+        mismatch = comparison.mismatch(compiled, other_draws=graph.redraws or None)
+        if comparison.is_rough and not mismatch:
             outcome["result"] = "not checked, because it draws other random numbers than eager"
-        else:
-            mismatch = found
-        if not found and "calls_per_step" not in outcome:  # the graphs of its first batch make up one step
+        elif not mismatch and "calls_per_step" not in outcome:  # the graphs of its first batch make up one step
             for name, execute in (("eager_seconds", eager), ("compiled_seconds", compiled)):
                 outcome[name] = outcome.get(name, 0.0) + comparison.seconds(execute)
     if mismatch:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.engine.compilation import Compilation
@@ -96,12 +97,19 @@ class PlanRunner:
             with runtime.standing_down_on_error():
                 self._batch.enter_context(runtime.applied(batch))
 
+    def add_loss(self, loss: Tensor) -> None:
+        self.compilation.add_loss(loss)
+        self._watch(is_batch_over=False)
+
+    def _watch(self, is_batch_over: bool) -> None:
+        for option in self.plan.options & self._runtimes.keys():
+            with self._runtimes[option].standing_down_on_error():
+                self._runtimes[option].watch(is_batch_over)
+
     def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batch.close()
         self.compilation.end_batch(trainer, pl_module)
-        for option in self.plan.options & self._runtimes.keys():
-            with self._runtimes[option].standing_down_on_error():
-                self._runtimes[option].after_batch()
+        self._watch(is_batch_over=True)
         self._disturbed |= self._extras() != self._extras_before
 
     def _extras(self) -> tuple[float, int]:

@@ -112,7 +112,7 @@ class Tuner(Engine):
         self._compiled_steps_before = self._runner.compilation.report.compiled_steps
 
     def add_loss(self, loss: Tensor) -> None:
-        self._runner.compilation.add_loss(loss)
+        self._runner.add_loss(loss)
 
     def end_batch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._compiled_steps_before is None:  # Lightning ends a batch that is None without having started it

@@ -63,8 +63,8 @@ class RuntimeOption:
         """Around one training batch."""
         return nullcontext()
 
-    def after_batch(self) -> None:
-        """After each batch of a plan that holds it, in any stage, and also once it has a fault."""
+    def watch(self, is_batch_over: bool) -> None:
+        """Before each backward pass and after each batch of a plan that holds it, also once it has a fault."""
 
     def leave(self) -> None:
         """Undoes whatever had to last from one batch to the next."""

@@ -29,10 +29,10 @@ class KeptHeap(RuntimeOption):
             keep_freed_memory()
         yield
 
-    def after_batch(self) -> None:
+    def watch(self, is_batch_over: bool) -> None:
         was_kept = keeps_freed_memory()
         if self._is_ours:
-            watch_heap()
+            watch_heap(is_batch_over)
         if was_kept and not keeps_freed_memory():
             self.fault = "the heap kept growing, as it does when each step leaves a small tensor behind"
 
