@@ -86,7 +86,7 @@ def test_steps_between_the_penalties_use_the_compiled_backward():
         return run
 
     backend = aot_autograd(fw_compiler=lambda graph, inputs: graph, bw_compiler=counting)
-    same_as_eager(lambda: Penalised(stack()), cheap(torch_kwargs={"backend": backend}), steps=6)
+    same_as_eager(lambda: Penalised(stack()), cheap(torch_kwargs={"backend": backend}, check=False), steps=6)
     assert len(runs) == 2 * 3  # two blocks, on the three steps with no penalty
 
 

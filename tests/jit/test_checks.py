@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from lit_jit import CompileError, JitConfig, JitTransform
 from lit_jit.jit.checks.comparison import Comparison, of_graph
 from lit_jit.jit.checks.sketch import sketch_of
-from tests.helpers import assert_same_state, full
-from tests.jit.zoo import VECTORS, ZOO, Block, Task, cheap, fit, fit_zoo, own_warnings, stack
+from tests.helpers import assert_same_state, full, trainer
+from tests.jit.zoo import VECTORS, ZOO, Block, Task, cheap, fit, fit_zoo, loader, own_warnings, stack
 
 
 def off_in_output(outputs):
@@ -324,6 +324,19 @@ def test_no_false_alarm_on_the_zoo(name, precision):
     transform = cheap("@auto", torch_kwargs={"backend": "aot_eager_decomp_partition"})
     fit_zoo(name, transform, dropout=0.2, precision=precision)
     assert transform.report.compiled_steps == 3
+    assert "it is wrong" not in remarks(transform)
+    assert "not checked" not in remarks(transform)
+
+
+@pytest.mark.filterwarnings("ignore:JitTransform.*(no graph|runs eagerly where|coverage|ran in compiled)")
+@pytest.mark.parametrize("name", [name if name == "resnet" else full(name) for name in ZOO if name != "wgan-gp"])
+def test_checks_in_inference_mode(name):
+    build, shape = ZOO[name]
+    scores = []
+    for callbacks in ([], [transform := cheap("@auto")]):
+        torch.manual_seed(0)
+        scores += trainer(callbacks=callbacks).validate(build(0.0), loader([shape] * 2), verbose=False)
+    assert scores[1] == pytest.approx(scores[0], rel=1e-4)
     assert "it is wrong" not in remarks(transform)
     assert "not checked" not in remarks(transform)
 

@@ -289,10 +289,13 @@ def of_graph(function: Callable[..., object]) -> Execute:
 
 
 @contextmanager
-def aside(device: torch.device) -> Iterator[None]:
-    """What runs inside leaves no trace in the random state, an activation checkpoint, autocast's cache or a mode."""
+def aside(device: torch.device, may_compile: bool = False) -> Iterator[None]:
+    """What runs inside leaves no trace in the random state, an activation checkpoint, autocast's cache or a mode.
+
+    With `may_compile` the cache stays on, since Dynamo would compile again for the run's own call.
+    """
     caches = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
+    torch.set_autocast_cache_enabled(caches and may_compile)
     try:
         with RandomState([device]).restored(), internals.outside_checkpoints(), internals.without_modes():
             yield

@@ -87,7 +87,7 @@ def _unnoticed(group: Group, comparison: Comparison, outcome: dict) -> Iterator[
     paused = meter.paused() if meter else nullcontext()
     with group.counts.rehearsing():
         try:
-            with aside(comparison.device), paused:
+            with aside(comparison.device, may_compile=True), paused:
                 yield
         except Uncheckable as reason:
             outcome["result"] = f"not checked, because {reason}"

@@ -26,6 +26,8 @@ from lit_jit.swap import replaced
 TracingError = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
 RestartTracing = exc.RestartAnalysis  # raised through a backend to ask for another trace
 DispatchKey = torch._C.DispatchKey
+# An operator's own method also counts kernels in Python, and calling a native one that is missing is a segfault.
+has_native_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 without_modes = _disable_current_modes
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # whether the running backward pass does
 

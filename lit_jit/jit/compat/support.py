@@ -23,7 +23,8 @@ NAMES = {
     "torch.UntypedStorage": "_cdata",
     "torch._C": """DispatchKey _FunctionBase._sequence_nr _SetExcludeDispatchKeyGuard _are_functorch_transforms_active
         _autograd._get_current_graph_task_keep_graph _autograd._top_saved_tensors_default_hooks _current_graph_task_id
-        _is_fwd_grad_enabled _is_tracing _len_torch_dispatch_stack _set_grad_enabled""",
+        _dispatch_has_kernel_for_dispatch_key _is_fwd_grad_enabled _is_tracing _len_torch_dispatch_stack
+        _set_grad_enabled""",
     "torch._dynamo": """config.skip_nnmodule_hook_guards config.suppress_errors convert_frame.compile_lock
         eval_frame.OptimizedModule eval_frame._optimize eval_frame._stance.stance error_on_graph_break graph_break
         maybe_mark_dynamic optimize pgo.CodeState pgo._CODE_STATE trace_rules.SkipResult trace_rules.check_verbose

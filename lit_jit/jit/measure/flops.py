@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from lit_jit.jit.compat.internals import DispatchKey, OperatorBase, OpOverload, TorchDispatchMode, dispatching
+from lit_jit.jit.compat.internals import (
+    DispatchKey,
+    OperatorBase,
+    OpOverload,
+    TorchDispatchMode,
+    dispatching,
+    has_native_kernel,
+)
 
 aten = torch.ops.aten
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
@@ -109,4 +116,4 @@ class FlopWatcher(TorchDispatchMode):
 
 def _is_composite(func: OpOverload, args: tuple) -> bool:
     plain = all(not value.is_nested for value in args if isinstance(value, Tensor))
-    return plain and func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE)
+    return plain and func.namespace == "aten" and has_native_kernel(func.name(), _COMPOSITE)
