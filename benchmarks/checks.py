@@ -24,7 +24,7 @@ from lit_jit import JitConfig, JitTransform
 
 _CHECKED = 8  # the step of the second round. Its neighbours are plain steps.
 _PLAIN = (5, 6, 7, 9, 10)
-_ROUNDS = 5  # in a run of that many steps
+_ROUNDS = 4  # in a run of that many steps
 _RUN = 2000
 _SHAPES = {"weights": (2048, 8), "activations": (128, 65536)}  # the width and the rows at which these dominate
 

@@ -46,11 +46,11 @@ def test_a_backend_that_turns_wrong_at_step_200(selector, tune):
     steps = Steps()
     transform = JitTransform(JitConfig(selector, **wrong_when(lambda args: steps.now >= 200)), tune=tune)
     with own_warnings() as warnings:
-        fit(stack, steps, transform, shapes=[VECTORS] * 535)
+        fit(stack, steps, transform, shapes=[VECTORS] * 522)
     assert len(warnings) == (3 if selector == "@step" else 1)  # the modules' own graphs follow, and are wrong too
     assert "differs from eager by 0.2 of its size" in warnings[0]
-    assert "at step 529" in warnings[0]
-    assert transform.report.compiled_steps <= 532
+    assert "at step 516" in warnings[0]
+    assert transform.report.compiled_steps <= 519
 
 
 @pytest.mark.parametrize("spoil", [off_in_output, off_in_gradient])

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 CHECKING = "comparing compiled code with eager"
 _SECOND_ROUND = 8
+_THIRD_ROUND = 128
 _GROWTH = 4
 
 
@@ -33,7 +34,7 @@ class StaleGraph(Exception):
 
 
 class _Caller:
-    """One module or step, with or without gradients. Its calls come in rounds, each four times as long as the last.
+    """One module or step, with or without gradients. Its calls come in rounds, which get ever longer.
 
     Attributes:
         checked: The graphs that have been checked for it in this round.
@@ -49,7 +50,7 @@ class _Caller:
     def count_call(self) -> None:
         if self._calls == self._next_round:
             self.checked.clear()
-            self._next_round = _GROWTH * self._calls + 1 - self._calls % 2  # odd and even in turn
+            self._next_round = max(_GROWTH * self._calls, _THIRD_ROUND) + 1 - self._calls % 2  # odd and even in turn
         self._calls += 1
 
 
