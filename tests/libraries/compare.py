@@ -28,7 +28,7 @@ SEEN = {}  # libraries copy their callbacks
 
 
 class Witness(Callback):
-    """Given a seed, it also changes each gradient by one rounding of its largest element."""
+    """Given a seed, it also changes each gradient by one rounding of its average element. Exact zeros stay."""
 
     def __init__(self, seed):
         self.seed = seed
@@ -38,7 +38,8 @@ class Witness(Callback):
             return
         generator = torch.Generator().manual_seed(1000 * self.seed + trainer.global_step)
         for gradient in (weight.grad for weight in module.parameters() if weight.grad is not None):
-            gradient += 2**-23 * gradient.abs().max() * torch.randint(-1, 2, gradient.shape, generator=generator)
+            steps = torch.randint(-1, 2, gradient.shape, generator=generator) * (gradient != 0)
+            gradient += 2**-24 * gradient.abs().mean() * steps
 
     def on_train_end(self, trainer, module):
         SEEN["weights"] = torch.cat([weight.detach().flatten() for weight in module.parameters()])

@@ -16,14 +16,15 @@ class Leaves(Task):
     def __init__(self, growth):
         super().__init__(nn.Linear(8, 8))
         self.growth = growth
+        self.size = 2**27 if growth else 2**20  # even equal blocks are not always reused
         self.kept = []
 
     def training_step(self, batch, index):
-        torch.empty(2**27 + self.growth * index, dtype=torch.uint8).fill_(1)
+        torch.empty(self.size + self.growth * index, dtype=torch.uint8).fill_(1)
         return super().training_step(batch, index)
 
     def on_train_batch_start(self, batch, index):
-        block = torch.empty(2**27 + self.growth * index, dtype=torch.uint8)
+        block = torch.empty(self.size + self.growth * index, dtype=torch.uint8)
         self.kept.append(torch.empty(2**28 if self.growth else 0, dtype=torch.uint8))  # never touched
         del block
 
