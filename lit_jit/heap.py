@@ -62,6 +62,7 @@ def keep_freed_memory() -> None:
     global _watch
     if can_keep_freed_memory() and not keeps_freed_memory():
         _set(_KEPT)
+        release_freed_memory()  # or the holes of earlier steps would count as needed
         _watch = _Watch()
         _watch.is_kept = True
 
