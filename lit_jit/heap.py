@@ -29,13 +29,16 @@ class _Watch:
         self.is_kept = False
         self._start = _heap_end()
         self._need = 0
+        self._most: int | None = None
         self._spare = _SPARE
         self._trimmed_to: int | None = _resident()
 
     def look(self, is_step_over: bool) -> None:
         resident = _resident()
         if self._trimmed_to is not None and is_step_over:
-            self._need = max(self._need, resident)
+            # The second largest so far, since one step may be unusual.
+            self._need = max(self._need, min(resident, self._most or resident))
+            self._most = max(self._most or 0, resident)
             self._spare = max(self._spare, _SPARE + int(_SPARE_SHARE * (resident - self._trimmed_to)))
             self._trimmed_to = None
         elif self._trimmed_to is None and resident > self._need + self._spare:
