@@ -24,6 +24,7 @@ from tests.libraries.models import LIBRARIES
 WAYS = {"JitTransform()": False, "tune=True": True, "A compiled plan": "blocks + fused optimizer + heap kept"}
 SAMPLES = 3  # of how far other rounding leads, which depends on when a ReLU happens to flip
 MARGIN = 3
+ONE_STEP = 1e-5  # between gradients from the same weights
 SEEN = {}  # libraries copy their callbacks
 
 
@@ -46,6 +47,33 @@ class Witness(Callback):
         SEEN["reports"] = [callback.report for callback in trainer.callbacks if isinstance(callback, JitTransform)]
 
 
+class Steps(Callback):
+    """Notes each step's weights and gradient. Given another run's weights, it starts each step from them."""
+
+    def __init__(self, replays=False):
+        self.replays = replays
+        SEEN["gradients"] = []
+        SEEN["path"] = SEEN["path"] if replays else []
+
+    def on_train_batch_start(self, trainer, module, *args):
+        if not self.replays:
+            SEEN["path"].append([weight.detach().clone() for weight in module.parameters()])
+            return
+        for weight, value in zip(module.parameters(), SEEN["path"].pop(0), strict=True):
+            weight.data.copy_(value)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        gradients = [weight.grad.flatten() for weight in module.parameters() if weight.grad is not None]
+        SEEN["gradients"].append(torch.cat(gradients))
+
+
+def farthest_gradient(library):
+    """Of the run that has just ended, from eager's at the same weights. A kink in the loss does not add up here."""
+    gradients = SEEN["gradients"]
+    weights_after(library, Steps(replays=True))
+    return max(distance(ours, eagers) for ours, eagers in zip(gradients, SEEN["gradients"], strict=True))
+
+
 def weights_after(library, *callbacks, seed=None):
     random.seed(0)
     np.random.seed(0)
@@ -64,11 +92,14 @@ def compare(library):
     cells = [library, f"{rounding:.0e}"]
     faults = []
     for way, tune in WAYS.items():
-        apart = distance(weights_after(library, JitTransform(tune=tune)), eager)
+        apart = distance(weights_after(library, Steps(), JitTransform(tune=tune)), eager)
         (report,) = SEEN["reports"]
         cells.append(f"{apart:.0e}, {report.compiled_steps} of {report.steps}")
         if not apart <= MARGIN * rounding:
-            faults.append(f"{library}, {way}: too far from eager")
+            farthest = farthest_gradient(library)
+            cells[-1] += f" (gradients {farthest:.0e})"
+            if not farthest <= ONE_STEP:
+                faults.append(f"{library}, {way}: too far from eager")
         if report.fallbacks or (report.plan is None if tune is True else not report.compiled_steps):
             faults.append(f"{library}, {way}: {report}")
     return f"| {' | '.join(cells)} |", faults
