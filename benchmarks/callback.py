@@ -1,4 +1,4 @@
-"""The callback on ten small models, beside eager, hand-tuned eager and plain torch.compile.
+"""The callback on fifteen small models, beside eager, hand-tuned eager and plain torch.compile.
 
 python -m benchmarks.callback [--models MODEL ...] [--contenders CONTENDER ...] [--single-plans MODEL ...]
 """

@@ -1,4 +1,4 @@
-"""Ten small models of different kinds, each as an ordinary LightningModule with a batch of random data."""
+"""Fifteen small models of different kinds, each as an ordinary LightningModule with a batch of random data."""
 
 from collections.abc import Callable
 
@@ -183,6 +183,67 @@ def gnn() -> tuple[Task, Batch]:
     return NodeClassification(GraphNetwork(64)), batch | {"labels": torch.randint(10, (2000,))}
 
 
+def convnext() -> tuple[Task, Batch]:
+    from transformers import ConvNextConfig, ConvNextForImageClassification
+
+    config = ConvNextConfig(hidden_sizes=[40, 80, 160, 320], depths=[2, 2, 6, 2], num_labels=10)
+    return Task(ConvNextForImageClassification(config)), _images(16, 64)
+
+
+def t5() -> tuple[Task, Batch]:
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    size = {"d_model": 128, "d_kv": 32, "d_ff": 512, "num_layers": 3, "num_heads": 4}
+    config = T5Config(**size, vocab_size=4096, decoder_start_token_id=0)
+    batch = {"input_ids": torch.randint(4096, (8, 96)), "labels": torch.randint(4096, (8, 32))}
+    return Task(T5ForConditionalGeneration(config)), batch
+
+
+class GatedConvolution(nn.Module):
+    def __init__(self, channels: int, dilation: int) -> None:
+        super().__init__()
+        self.wide = nn.Conv1d(channels, 2 * channels, 3, padding=dilation, dilation=dilation)
+        self.mix = nn.Conv1d(channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        values, gates = self.wide(x).chunk(2, 1)
+        return x + self.mix(values.tanh() * gates.sigmoid())
+
+
+def wavenet() -> tuple[Task, Batch]:
+    layers = [GatedConvolution(32, 2 ** (number % 3)) for number in range(6)]
+    model = nn.Sequential(nn.Conv1d(1, 32, 1), *layers, nn.Conv1d(32, 1, 1))
+    return Regression(model), {"inputs": torch.randn(8, 1, 2048), "labels": torch.randn(8, 1, 2048)}
+
+
+class Transposed(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.mT).mT
+
+
+def mixer() -> tuple[Task, Batch]:
+    def layers(width: int) -> list[nn.Module]:
+        return [nn.Linear(width, 2 * width), nn.GELU(), nn.Dropout(0.1), nn.Linear(2 * width, width)]
+
+    def block() -> nn.Module:
+        across = Residual(nn.LayerNorm(128), Transposed(*layers(64)))
+        return nn.Sequential(across, Residual(nn.LayerNorm(128), *layers(128)))
+
+    model = nn.Sequential(nn.Linear(48, 128), *(block() for _ in range(4)), nn.Flatten(), nn.Linear(64 * 128, 10))
+    return Classification(model), {"inputs": torch.randn(32, 64, 48), "labels": torch.randint(10, (32,))}
+
+
+def vgg() -> tuple[Task, Batch]:
+    def stage(inputs: int, outputs: int) -> nn.Module:
+        first = [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU()]
+        return nn.Sequential(*first, nn.Conv2d(outputs, outputs, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+
+    stages = [stage(3, 16), stage(16, 32), stage(32, 64)]
+    model = nn.Sequential(*stages, nn.Flatten(), nn.Dropout(0.25), nn.Linear(1024, 10))
+    return Classification(model), {"inputs": torch.randn(64, 3, 32, 32), "labels": torch.randint(10, (64,))}
+
+
+_FIRST_TEN = (mlp, gpt2, bert, vit, resnet, mobilenet, unet, lstm, recommender, gnn)
 MODELS: dict[str, Callable[[], tuple[Task, Batch]]] = {
-    build.__name__: build for build in (mlp, gpt2, bert, vit, resnet, mobilenet, unet, lstm, recommender, gnn)
+    build.__name__: build for build in (*_FIRST_TEN, convnext, t5, wavenet, mixer, vgg)
 }

@@ -14,6 +14,14 @@ class Compiler(Protocol):
 
 
 @runtime_checkable
+class KnowsTheRun(Protocol):
+    """A callback that knows all of the Trainer's calls that are to come, as that of `finetune` does."""
+
+    def will_train(self) -> bool:
+        """If so, compiling is for training, and for evaluation only where that repays it."""
+
+
+@runtime_checkable
 class HasKernels(Protocol):
     """A LightningModule whose attention has several exact forms, among which the tuner may choose."""
 

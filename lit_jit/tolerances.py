@@ -17,6 +17,7 @@ class Tolerance(NamedTuple):
 
 
 COMPILED = Tolerance(2e-3, 3e-2)  # compiled code, another layout or a fused update, against the eager one
+MATMUL = 1e-4  # one library's fp32 product against another's
 KERNEL = Tolerance(5e-3, 3e-2)  # one attention kernel against another. The first leaves room for TF32.
 PACKING = Tolerance(1e-4, 5e-2)  # the logits of packed rows against those of separate examples
 EXPORT = Tolerance(1e-3, 2e-2)  # an export's logits against the model's, which in 16 bits rounds some constants

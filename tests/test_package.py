@@ -21,6 +21,7 @@ SHARED = {
     "errors",
     "formats",
     "heap",
+    "kernels",
     "lightning_internals",
     "moved",
     "protocols",

@@ -29,6 +29,7 @@ class JitTransform(namespaces.Callback):
         tune: `True` times several plans on the run's own steps and keeps the fastest. A plan's name, as in
             `report.plan`, runs that plan with no search.
         log: Whether the report's totals go to the Trainer's loggers, as `jit/*`.
+        allow: Names of options that the search tries only with permission: `"bf16"` and `"tf32"`.
         skip: Names of options that the search leaves alone, such as `["heap kept"]`.
     """
 
@@ -38,6 +39,7 @@ class JitTransform(namespaces.Callback):
         *,
         tune: bool | str | None = False,
         log: bool = True,
+        allow: str | Sequence[str] = (),
         skip: str | Sequence[str] = (),
     ) -> None:
         given = JitConfig() if config is None else config
@@ -48,7 +50,10 @@ class JitTransform(namespaces.Callback):
         self._report = JitReport()
         self._tune = tune
         self._keepsake = Keepsake() if tune is True else None
-        self._skip = (skip,) if isinstance(skip, str) else tuple(skip or ())
+        self._allow = _names(allow)
+        self._skip = _names(skip)
+        if self._allow and not tune:
+            rank_zero_warn("JitTransform: allow= has no effect without tune=True.")
         self._logs = log  # Lightning sets `log` on every callback
         self._configs = [item for item in self._given if backend_name(item)]
         for item in self._configs:
@@ -88,16 +93,17 @@ class JitTransform(namespaces.Callback):
         from lit_jit.jit.backends import check_backend
         from lit_jit.jit.engine.compilation import Compilation
         from lit_jit.jit.runtime.tracker import Tracker
-        from lit_jit.jit.tuning.options import check_skipped
+        from lit_jit.jit.tuning.options import Permissions, check_names_given
         from lit_jit.jit.tuning.tuner import Tuner
 
         for config in self._configs:
             check_backend(config)
-        check_skipped(self._skip)
+        check_names_given(self._allow, self._skip)
         rank = trainer.global_rank if trainer else 0
         if self._tune:
             name = self._tune if isinstance(self._tune, str) else None
-            return Tuner(self._given, self._report, rank, name, self._skip, self._keepsake or Keepsake())
+            permissions = Permissions(self._allow, self._skip)
+            return Tuner(self._given, self._report, rank, name, permissions, self._keepsake or Keepsake())
         return Compilation(self._configs, Tracker(self._report, rank))
 
     def _guarded(self, work: Callable[..., None], trainer: Trainer, pl_module: LightningModule, *rest: object) -> None:
@@ -123,11 +129,12 @@ class JitTransform(namespaces.Callback):
         return self._engine.runs_custom_ops
 
     def __getstate__(self) -> dict[str, object]:
-        state = {name: getattr(self, name) for name in ("config", "report", "_configs", "_tune", "_logs", "_skip")}
+        names = ("config", "report", "_configs", "_tune", "_logs", "_allow", "_skip")
+        state = {name: getattr(self, name) for name in names}
         return state | {"_keepsake": self._keepsake and self._keepsake.state()}
 
     def __setstate__(self, state: dict) -> None:
-        for name, value in ({"_tune": False, "_logs": True, "_skip": ()} | state).items():
+        for name, value in ({"_tune": False, "_logs": True, "_allow": (), "_skip": ()} | state).items():
             setattr(self, name, value)
         self._keepsake = Keepsake(state.get("_keepsake")) if self._tune is True else None
         self._forget()
@@ -211,3 +218,7 @@ class JitTransform(namespaces.Callback):
             self._forget(trainer)
             self._owner = weakref.ref(pl_module)
             namespaces.follow(trainer)
+
+
+def _names(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())

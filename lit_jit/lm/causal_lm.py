@@ -17,6 +17,7 @@ from lit_jit.data.encoding.vocabulary import TokenizerOrName
 from lit_jit.data.layouts.base import Metric
 from lit_jit.data.needs import ModelNeeds
 from lit_jit.data.prepare.prepared import prepared_data_of
+from lit_jit.kernels.matmul import fast_products
 from lit_jit.lightning_internals import attached_trainer, settle_resumed_loop
 from lit_jit.lm.attention.kernels import alternatives_to, check_kernel_name
 from lit_jit.lm.attention.probe import check_origin
@@ -217,16 +218,17 @@ class CausalLM(LightningModule):
         tree = self._passes.tree(self.model, batch, kernel)
         if tree and recording_kernel:  # generation goes on from this pass
             tree.recorded = []
-        with generating(kernel) if recording_kernel else nullcontext():
+        with generating(kernel) if recording_kernel else nullcontext(), fast_products(self.device):
             loss = self._passes.loss(self.model, self.training_objective, batch, tree, kernel, self.training)
         self._has_run = True
-        scorer.add_batch(batch, loss, tree)
+        with fast_products(self.device):
+            scorer.add_batch(batch, loss, tree)
 
     @override
     def on_validation_epoch_end(self) -> None:
         scorer = self._scorer or self._new_scorer(generates=False)
         self._scorer = None
-        with self.trainer.precision_plugin.val_step_context():
+        with self.trainer.precision_plugin.val_step_context(), fast_products(self.device):
             self.last_evaluation = scorer.finish(self.trainer.world_size)
         sharding.reshard(self.model)
         prefix = "test" if self.trainer.testing else "val"
@@ -242,7 +244,8 @@ class CausalLM(LightningModule):
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> list[dict[str, str]]:
         """`id` and `prediction` for each row."""
         check_origin(batch)
-        answers = self._new_scorer(generates=True).predict(batch["records"])
+        with fast_products(self.device):
+            answers = self._new_scorer(generates=True).predict(batch["records"])
         sharding.reshard(self.model)
         return [{"id": record["id"], "prediction": text} for record, text in answers]
 

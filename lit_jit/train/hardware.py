@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 
 from lit_jit.heap import keep_freed_memory, keeps_freed_memory, watch_heap
+from lit_jit.kernels.hardware import has_bf16
 from lit_jit.train.errors import RunError
 
 # A rank with a cold cache compiles while the others wait for it in their first collective.
@@ -26,16 +27,9 @@ def choose_accelerator(name: str) -> str:
 
 
 def choose_precision(accelerator: str) -> str:
-    """bf16 where it is native; emulated, it is several times slower than fp32."""
     if accelerator in ("cuda", "gpu"):
-        return "bf16-mixed" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(False) else "16-mixed"
-    return "bf16-mixed" if accelerator == "cpu" and _cpu_has_bf16() else "32-true"
-
-
-def _cpu_has_bf16() -> bool:
-    if hasattr(torch.cpu, "get_capabilities"):
-        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001  (all that an older torch has)
+        return "bf16-mixed" if has_bf16(torch.device("cuda")) else "16-mixed"
+    return "bf16-mixed" if accelerator == "cpu" and has_bf16(torch.device("cpu")) else "32-true"
 
 
 def launched_as(devices: int | None, nodes: int | None) -> tuple[int, int]:

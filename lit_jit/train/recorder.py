@@ -41,6 +41,10 @@ class Recorder(Callback):
         self._monitor = monitor
         self._metrics_file = metrics_file
 
+    def will_train(self) -> bool:
+        """See `lit_jit.protocols.KnowsTheRun`."""
+        return Stage.FIT in self._run.stages
+
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run = self._run

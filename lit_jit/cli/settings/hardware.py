@@ -55,6 +55,7 @@ class CompilerSettings:
 
     jit: Literal["torch", "thunder", "onnxruntime", "off"] = setting("torch", "torch, thunder, onnxruntime or off")
     tune: bool = setting(False, "time several plans on this run, and keep the fastest")
+    allow: str | None = setting(None, "what tuning may try beyond its defaults: bf16, tf32")
     skip: str | None = setting(None, "options that tuning leaves alone, with commas between them")
     cuda_graphs: bool = setting(False, "torch.compile's reduce-overhead mode")
     verify: bool = setting(False, "check each compiled module against eager")
@@ -65,5 +66,10 @@ class CompilerSettings:
         config = fdl.Config(lit_jit.JitConfig, verify=self.verify, cache_dir=self.cache_dir, **backend)
         if self.cuda_graphs:
             config.torch_kwargs = {"mode": "reduce-overhead"}
-        skipped = [name.strip() for name in self.skip.split(",")] if self.skip else []
-        return fdl.Config(lit_jit.JitTransform, config, tune=self.tune, skip=skipped)
+        return fdl.Config(
+            lit_jit.JitTransform, config, tune=self.tune, allow=_names(self.allow), skip=_names(self.skip)
+        )
+
+
+def _names(text: str | None) -> list[str]:
+    return [name.strip() for name in text.split(",")] if text else []

@@ -1,4 +1,4 @@
-"""Steers inductor past two kinds of slow code on a CPU.
+"""Steers inductor past two kinds of slow code on a CPU, and past a slow start.
 
 For a ReLU it would save `output <= 0`, which takes one byte a value. But its vector code for storing and loading
 booleans can take ten times as long as a whole batch norm. So the output is saved, as in eager, and the backward pass
@@ -10,10 +10,12 @@ spend most of their step there, so such a graph gets one thread. Upstream avoids
 """
 
 import operator
+import sys
+from functools import cache
 
 import torch
 from torch import Tensor
-from torch._inductor import config
+from torch._inductor import config, cpu_vec_isa
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import GraphModule, Node
 
@@ -46,6 +48,20 @@ def _is_relu(node: torch.fx.Node) -> bool:
 def relu_options() -> dict[str, CustomGraphPass]:
     """Inductor's options for this. There is room for one such pass, and the user's own goes first."""
     return {} if config.joint_custom_post_pass else {"joint_custom_post_pass": _CompareInBackward()}
+
+
+@cache
+def trust_vector_instructions() -> None:
+    """Inductor builds a test program for each set, to learn whether torch was built with it. torch can just say so.
+
+    The answer is kept for the process. Without the setting in force, the keys of inductor's caches stay as they are.
+    """
+    if sys.platform != "linux" or config.cpp.vec_isa_ok is not None:
+        return
+    widest = "AVX512" if "avx512" in cpu_vec_isa.x86_isa_checker() else "AVX2"
+    if torch.backends.cpu.get_cpu_capability() == widest:
+        with config.patch({"cpp.vec_isa_ok": True}):
+            cpu_vec_isa.valid_vec_isa_list()
 
 
 def is_faster_on_one_thread(graph: GraphModule) -> bool:

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from torch.fx import GraphModule
 
 from lit_jit.jit.backends.base import Backend, Sink
-from lit_jit.jit.backends.cpu import is_faster_on_one_thread, relu_options
+from lit_jit.jit.backends.cpu import is_faster_on_one_thread, relu_options, trust_vector_instructions
 from lit_jit.jit.backends.floats import floats_kept_fresh
 from lit_jit.jit.backends.rounding import rounding_options
 from lit_jit.jit.config import JitConfig
@@ -54,6 +54,8 @@ class TorchBackend(Backend):
         compiler = self._compiler
         if self.name == "inductor":
             compiler = compiler_for(self.config.torch_kwargs)
+            if _are_on_cpu(inputs):
+                trust_vector_instructions()
             on_cpu = _cpu_options(graph) if _are_on_cpu(inputs) else {}
             compiler.config = on_cpu | rounding_options(graph) | compiler.config
         dumping = self._dumping() if self.config.dump_dir and self.name == "inductor" else nullcontext()

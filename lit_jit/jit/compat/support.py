@@ -31,7 +31,8 @@ NAMES = {
         utils.get_compilation_metrics utils.graph_break_reasons utils.guard_failures""",
     "torch._functorch.config": "enable_autograd_cache enable_remote_autograd_cache patch"
     + " force_non_lazy_backward_lowering" * (torch.__version__ >= "2.10"),
-    "torch._inductor.config": "joint_custom_post_pass",
+    "torch._inductor.config": "cpp.vec_isa_ok joint_custom_post_pass patch",
+    "torch._inductor.cpu_vec_isa": "valid_vec_isa_list x86_isa_checker",
     "torch.autograd": "_engine_run_backward _get_sequence_nr forward_ad._current_level",
     "torch.fx": "_symbolic_trace.is_fx_symbolic_tracing",
     "torch.nn.Module": "_call_impl _compiled_call_impl _wrapped_call_impl",
@@ -41,7 +42,7 @@ NAMES = {
 }
 # Those that only an instance has, by their owner's path from the Trainer.
 ON_THE_TRAINER = {
-    "fit_loop.epoch_loop": "batch_idx total_batch_idx",
+    "fit_loop.epoch_loop": "automatic_optimization.run batch_idx manual_optimization.run total_batch_idx",
     "lightning_module": "_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks",
 }
 

@@ -16,12 +16,15 @@ from lit_jit.jit.compat.canary import check_compiling
 from lit_jit.jit.config import JitConfig, backend_name
 from lit_jit.jit.engine.base import Engine
 from lit_jit.jit.engine.coverage import CoverageMonitor
+from lit_jit.jit.engine.evaluation import TOO_SHORT, USUAL_BEST_GAIN, EvaluationBudget
 from lit_jit.jit.measure.sizes import batches_left, varying_length
 from lit_jit.jit.report import headline
 from lit_jit.jit.runtime import step
 from lit_jit.jit.runtime.tracker import Tracker
 from lit_jit.jit.selection.selection import Selection
 from lit_jit.jit.selection.widening import Widening
+from lit_jit.lightning_internals import callbacks_of
+from lit_jit.protocols import KnowsTheRun
 
 _MEASURING = "measuring its coverage"
 
@@ -32,6 +35,7 @@ class Compilation(Engine):
     Attributes:
         tracker: The state that its groups share.
         selection: The modules and steps that it compiles.
+        evaluation: If there is one, evaluation runs eagerly until it can repay its graphs.
     """
 
     def __init__(self, configs: Sequence[JitConfig], tracker: Tracker) -> None:
@@ -39,6 +43,7 @@ class Compilation(Engine):
         self.tracker = tracker
         self.report = tracker.report
         self.selection = Selection(configs, tracker)
+        self.evaluation: EvaluationBudget | None = None
         self._coverage = CoverageMonitor(self.selection, tracker)
         self._intercepted = ExitStack()
         self._calls_before: dict[int, int] = {}
@@ -71,15 +76,20 @@ class Compilation(Engine):
     def start_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._install(trainer, pl_module)
         self._stage_is_new = True
+        if any(isinstance(callback, KnowsTheRun) and callback.will_train() for callback in callbacks_of(trainer)):
+            self.evaluation = self.evaluation or EvaluationBudget(USUAL_BEST_GAIN)
+        if self.evaluation:
+            self.evaluation.start_stage()
 
     def start_batch(self, trainer: Trainer, pl_module: LightningModule, batch: object) -> None:
         first = self._stage_is_new
         if first:  # once more, now that every callback has had its turn to add adapters
             self._install(trainer, pl_module)
             self._stage_is_new = False
-            self._introduce(trainer)
-        if not self.configs:
+        if not self.configs or self._rests(trainer):
             return
+        if first:
+            self._introduce(trainer)
         # Only a stage's first batch is read, since that waits for a GPU. CUDA graphs need fixed shapes.
         length = varying_length(batch) if first and not self._cuda_graphs else None
         for group in self.selection.groups:
@@ -109,6 +119,12 @@ class Compilation(Engine):
         self.tracker.start_backward()  # the step has called `backward` itself, or had none
         self.tracker.end_batch()
         self.report.steps += trainer.training
+        if self.evaluation and trainer.training:
+            self.evaluation.add_training_batch()
+        if self.evaluation and self.tracker.is_resting:
+            self.tracker.is_resting = False
+            self.evaluation.end_batch(trainer, self.report.compile_seconds)
+            return
         if not self.configs:
             return
         for module in self.report.modules:
@@ -131,13 +147,22 @@ class Compilation(Engine):
         self._intercepted.close()
         self.tracker.end_batch()
         self.tracker.meter = None
+        self.tracker.is_resting = False
 
     def end_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.configs:
+        if self.configs and (self.report.steps or TOO_SHORT not in self.report.notes):
             self._coverage.warn_at_end(pl_module)
 
     def let_go(self) -> None:
         self.selection.let_go()
+
+    def _rests(self, trainer: Trainer) -> bool:
+        if trainer.training or self.evaluation is None or self.evaluation.is_repaid:
+            return False
+        self.tracker.is_resting = True
+        self.tracker.note(TOO_SHORT)
+        self.evaluation.start_batch()
+        return True
 
     def _measuring(self) -> AbstractContextManager[None]:
         return self.tracker.policy.at_the_cost_of(_MEASURING)

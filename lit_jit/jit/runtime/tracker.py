@@ -93,6 +93,7 @@ class Tracker:
     before_backward: list[Callable[[], None]] = field(default_factory=list)  # or else for the end of the batch
     thread: int = field(default_factory=threading.get_ident)  # the Trainer's
     step: int = 0  # the Trainer's `global_step`
+    is_resting: bool = False  # during a batch that is not worth compiling for
     # What a tuner's plan asks for each graph.
     rewrite: Callable[[GraphModule], GraphModule] = lambda graph: graph  # see `Plan.rewrite`
     copies_outputs: bool = False

@@ -1,9 +1,10 @@
 """Times the batches of a real run, shares the times between ranks, and feeds them to the search."""
 
+import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TypeGuard
 
@@ -13,11 +14,12 @@ from lightning.pytorch.callbacks import Timer
 
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.measure.backward_passes import BackwardWatcher
+from lit_jit.jit.measure.profile import PRESUMED, Profiler, Shares
 from lit_jit.jit.measure.sizes import batch_tensors, batches_left
-from lit_jit.jit.measure.user_code import read_user_code
+from lit_jit.jit.measure.user_code import UserCode, read_user_code
 from lit_jit.jit.random_state import RandomState
-from lit_jit.jit.tuning.options import all_options
-from lit_jit.jit.tuning.options.base import RunFacts
+from lit_jit.jit.tuning.options import NOT_ALLOWED, Permissions, all_options
+from lit_jit.jit.tuning.options.base import Option, RunFacts
 from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.race import Sample, guess_compile_seconds
 from lit_jit.jit.tuning.runner import PlanRunner
@@ -25,7 +27,6 @@ from lit_jit.jit.tuning.search import Outlook, Search, Steps
 from lit_jit.lightning_internals import callbacks_of
 
 clock = time.perf_counter
-_SKIPPED = "skip= names it"
 
 
 class LiveSearch:
@@ -35,14 +36,20 @@ class LiveSearch:
     """
 
     def __init__(
-        self, trainer: Trainer, runner: PlanRunner, configs: Sequence[JitConfig], skip: Collection[str], batch: object
+        self,
+        trainer: Trainer,
+        runner: PlanRunner,
+        configs: Sequence[JitConfig],
+        permissions: Permissions,
+        batch: object,
     ) -> None:
         self.search = Search()
         self.stopwatch = Stopwatch()
         self.first_step = trainer.global_step
         self._runner = runner
         self._configs = configs
-        self._skip = skip
+        self._permissions = permissions
+        self._profiler: Profiler | None = None
         self._backward = BackwardWatcher()
         self._watching = ExitStack()
         self._plan = Plan()
@@ -50,9 +57,15 @@ class LiveSearch:
         self._first_batch = batch
         self._random = RandomState([trainer.strategy.root_device])
         self._seed = torch.initial_seed()
+        run = RunFacts(trainer, configs, batch, UserCode(), draws_random=False, second_order_at=None)
+        unraced = [option for option in all_options() if option.is_unraced and not self._why_not(option, run)]
+        self._throughout = [option.runtime(trainer) for option in unraced if option.runtime]
 
     def start_batch(self, trainer: Trainer, batch: object) -> None:
         pl_module = trainer.lightning_module
+        for runtime in self._throughout:
+            with runtime.standing_down_on_error():
+                self._watching.enter_context(runtime.applied(batch))
         if not trainer.training:  # validation must not compile for a plan that may yet lose
             self.stopwatch.forget_departure()
             self._runner.switch(Plan(), pl_module)
@@ -63,6 +76,9 @@ class LiveSearch:
         self._runner.start_batch(trainer, pl_module, batch)
         if self._steps is None:
             self._watching.enter_context(self._backward.watching())
+        if self.search.wants_profile:
+            self._profiler = self._profiler or Profiler(trainer.strategy.root_device)
+            self._watching.enter_context(self._profiler.around_the_step(trainer))
         self.stopwatch.start(trainer, batch)
 
     def release(self) -> None:
@@ -85,6 +101,8 @@ class LiveSearch:
         sample = self.stopwatch.take(trainer, runner.was_steady(), compile_seconds, runner.fault(self.search.best))
         if self._steps is None:
             return not self._begin(trainer)
+        if self.search.wants_profile:
+            sample = dataclasses.replace(sample, shares=trainer.strategy.broadcast(self._shares()))
         with self._searching():
             try:
                 self._plan = self._steps.send(sample)
@@ -92,6 +110,14 @@ class LiveSearch:
             except StopIteration:
                 pass
         return True
+
+    def _shares(self) -> Shares:
+        profiler = self._profiler
+        self._profiler = None
+        with self._runner.compilation.tracker.policy.at_the_cost_of("profiling its steps"):
+            assert profiler is not None
+            return profiler.shares(self.search.step_seconds)
+        return PRESUMED
 
     def _begin(self, trainer: Trainer) -> bool:
         """Returns whether there is a search. A rank whose look at the run fails still takes part in the broadcast."""
@@ -114,11 +140,15 @@ class LiveSearch:
         run = RunFacts(trainer, self._configs, self._first_batch, code, self._has_drawn(model), second_order_at)
         options = all_options()
         return Outlook(
-            why_not={option.name: _SKIPPED if option.name in self._skip else option.why_not(run) for option in options},
+            why_not={option.name: self._why_not(option, run) for option in options},
             replaced={option.name: {o.name for o in options if option.replaces(o, run)} for option in options},
             guesses=guess_compile_seconds(run.model, self._configs),
-            on_cpu=run.model.device.type == "cpu",
         )
+
+    def _why_not(self, option: Option, run: RunFacts) -> str | None:
+        """Permission is named as the reason only where nothing else is missing."""
+        refusal = self._permissions.refusal(option)
+        return option.why_not(run) or refusal if refusal in (None, NOT_ALLOWED) else refusal
 
     def _has_drawn(self, model: torch.nn.Module) -> bool:
         if torch.initial_seed() == self._seed:

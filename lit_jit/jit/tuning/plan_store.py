@@ -7,7 +7,7 @@ import math
 import platform
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -23,6 +23,8 @@ from lit_jit.jit.errors import brief
 from lit_jit.jit.keepsake import Keepsake
 from lit_jit.jit.measure.sizes import batch_tensors
 from lit_jit.jit.selection import selectors
+from lit_jit.jit.tuning.options import Permissions
+from lit_jit.jit.tuning.options.base import Choices
 from lit_jit.jit.tuning.plans import Plan
 
 _NOT_ABOUT_SPEED = ("cache_dir", "dump_dir", "on_error", "verify", "check")
@@ -36,6 +38,7 @@ class StoredPlan:
     speedup: float | None
     device: str  # its type
     short_run: float | None = None  # the run's batches, if they were too few to repay every trial
+    choices: Choices | None = None  # those that its options made by timing
 
     @staticmethod
     def read(stored: object) -> "StoredPlan | None":
@@ -43,12 +46,14 @@ class StoredPlan:
         with suppress(TypeError, ValueError, AttributeError):
             choice = StoredPlan(**stored)  # type: ignore[arg-type]
             Plan.named(choice.plan)
+            if not all(type(way) is bool for ways in (choice.choices or {}).values() for way in ways.values()):
+                return None
             if all(number is None or 0 < number < math.inf for number in (choice.speedup, choice.short_run)):
                 return choice
         return None
 
     def stored(self) -> dict[str, object]:
-        return dataclasses.asdict(self)
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "choices" or value}
 
 
 class Recollection:
@@ -57,9 +62,9 @@ class Recollection:
     Its keepsake serves the callback and its copies, and a file in `cache_dir` serves other runs.
     """
 
-    def __init__(self, configs: Sequence[JitConfig], skip: Collection[str], keepsake: Keepsake) -> None:
+    def __init__(self, configs: Sequence[JitConfig], permissions: Permissions, keepsake: Keepsake) -> None:
         self._configs = configs
-        self._skip = skip
+        self._permissions = permissions
         self._keepsake = keepsake
         self._run: str | None = None
         self._model: str | None = None
@@ -73,7 +78,7 @@ class Recollection:
     def for_training(self, trainer: Trainer, batch: object) -> tuple[StoredPlan, str] | None:
         """With where it comes from. What `keep` is given afterwards is kept for this kind of run."""
         self._model = model_digest(trainer.lightning_module)
-        self._run = run_digest(trainer, self._configs, self._skip, batch)
+        self._run = run_digest(trainer, self._configs, self._permissions, batch)
         self._file = choice_file(self._configs, self._run) if trainer.is_global_zero else None
         kept = self._keepsake.read()
         if kept.get("run") == self._run and (choice := StoredPlan.read(kept["choice"])):
@@ -113,7 +118,7 @@ def model_digest(model: nn.Module) -> str:
     return _digest(selectors.structure(model))
 
 
-def run_digest(trainer: Trainer, configs: Sequence[JitConfig], skip: Collection[str], batch: object) -> str:
+def run_digest(trainer: Trainer, configs: Sequence[JitConfig], permissions: Permissions, batch: object) -> str:
     """Equal for runs that one choice serves."""
     model = trainer.lightning_module
     identity = [
@@ -125,7 +130,8 @@ def run_digest(trainer: Trainer, configs: Sequence[JitConfig], skip: Collection[
         [{name: value for name, value in vars(c).items() if name not in _NOT_ABOUT_SPEED} for c in configs],
         [torch.__version__, *map(_version, ("lit_jit", "lightning", "lightning-thunder"))],
         _hardware(model.device),
-        *sorted(skip),
+        *sorted(permissions.skip),
+        *(f"allow {name}" for name in sorted(permissions.allow)),
     ]
     return _digest(identity)
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 from torch.fx import GraphModule
 
@@ -40,13 +41,17 @@ class Plan:
         selectors = sum(option.selector is not None for option in plan.options)
         if selectors > 1 or (not selectors and any(option.refines for option in plan.options)):
             raise JitConfigError(f"tune={name!r} must say once what to compile. Give it 'blocks' or 'whole step'.")
+        for one, other in combinations(sorted(plan.options, key=lambda option: option.order), 2):
+            if one.excludes(other):
+                raise JitConfigError(f"tune={name!r} joins {one.name!r} with {other.name!r}. Use 'blocks' beside it.")
         return plan
 
     @property
     def name(self) -> str:
         """What is compiled comes first, and what changes the process comes last."""
         options = sorted(
-            self.options, key=lambda o: (not o.selector, not o.refines, o.is_process_wide, o.order, o.name)
+            self.options,
+            key=lambda o: (not o.selector, not (o.refines or o.rewrite), o.is_process_wide, o.order, o.name),
         )
         return " + ".join([_EAGER] * (not self.compiles) + [option.name for option in options])
 
@@ -61,7 +66,7 @@ class Plan:
     @property
     def for_compiler(self) -> "Plan":
         """The options that its graphs depend on. Plans that agree in these share their compiled code."""
-        options = (o for o in self.options if o.selector or o.refines or o.inductor or o.rewrite)
+        options = (o for o in self.options if o.selector or o.refines or o.inductor or o.rewrite or o.changes_graphs)
         return Plan(frozenset(options if self.compiles else ()))
 
     @property

@@ -5,22 +5,22 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import nn
 
 from lit_jit.jit.config import JitConfig
+from lit_jit.jit.measure.profile import PRESUMED, Shares
 from lit_jit.jit.selection import selectors
 
 _LEAST_PAIRS = 4
 _MOST_PAIRS = 12
 _STANDARD_ERRORS = 3
-# Of the time that the rest of the run takes. A plan that wins usually gains more, and one that loses costs no more.
-_SHARE = 0.12
 # However long the run is, trials after the first compile stop at the larger of these.
 _MOST_SECONDS = 200
 _MOST_STEPS = 500
-_CHECK_STEPS = 4
 # Inductor on two cores, with empty caches. Each compile then corrects the guess for the next.
+_START_SECONDS = 20  # of a process's first compile
 _FIXED_SECONDS = 5
 _LAYER_SECONDS = 0.7
 _WITHOUT_CODEGEN = 0.1
@@ -36,6 +36,7 @@ class Sample:
     compile_seconds: float = 0.0  # of its plan, so far
     fault: str | None = None
     steps_left: float = math.inf
+    shares: Shares = PRESUMED  # if the search asked for a profile
 
 
 class Sizes:
@@ -99,8 +100,15 @@ class Race:
         return [math.log(theirs / ours) for theirs, ours in pairs]
 
 
-def guess_compile_seconds(pl_module: nn.Module, configs: Sequence[JitConfig]) -> tuple[float, float]:
-    """Seconds that a compile may take: of the blocks, and of the whole step."""
+class Guesses(NamedTuple):
+    """Seconds that compiling may take."""
+
+    of_modules: float
+    of_step: float
+    to_start: float  # on top of the first compile
+
+
+def guess_compile_seconds(pl_module: nn.Module, configs: Sequence[JitConfig]) -> Guesses:
     try:
         blocks = [module for _, module in selectors.select(pl_module, "@blocks")]
     except selectors.NothingToCompile:
@@ -109,7 +117,8 @@ def guess_compile_seconds(pl_module: nn.Module, configs: Sequence[JitConfig]) ->
     is_light = all(config.torch_kwargs.get("backend") in ("eager", "aot_eager") for config in configs)
     scale = _WITHOUT_CODEGEN if is_light else 1
     of_blocks = scale * (_FIXED_SECONDS * len(distinct) + _LAYER_SECONDS * sum(map(_layers, distinct)))
-    return of_blocks, scale * (_FIXED_SECONDS + _LAYER_SECONDS * _layers(pl_module))
+    of_step = scale * (_FIXED_SECONDS + _LAYER_SECONDS * _layers(pl_module))
+    return Guesses(of_blocks, of_step, scale * _START_SECONDS)
 
 
 def _layers(module: nn.Module) -> int:
@@ -119,19 +128,26 @@ def _layers(module: nn.Module) -> int:
 class Budget:
     """What compiling has cost so far, and how much more the run can repay."""
 
-    def __init__(self) -> None:
+    def __init__(self, to_start: float = 0.0) -> None:
         self.spent = 0.0  # on compiling
+        self._wasted = 0.0  # the part of it that went to plans that lost
+        self._to_start = to_start
         self._correction = 1.0
 
-    def pay(self, guessed: float, seconds: float) -> None:
+    def price(self, guessed: float) -> float:
+        return self._correction * (guessed + self._to_start) if guessed else 0.0
+
+    def pay(self, guessed: float, seconds: float, has_won: bool) -> None:
         self.spent += seconds
+        self._wasted += 0.0 if has_won else seconds
         if guessed and seconds:
-            self._correction = seconds / guessed
+            self._correction = seconds / (guessed + self._to_start)
+        if seconds:
+            self._to_start = 0.0
 
-    def can_repay(self, guessed: float, step_seconds: float, steps_left: float) -> bool:
-        price = self._correction * guessed + _CHECK_STEPS * step_seconds
-        return self.spent + price <= _SHARE * steps_left * step_seconds
+    def can_repay(self, price: float, best_saving: float) -> bool:
+        """So all trials that lose cost no more together than one of them could have saved."""
+        return not price or self._wasted + price <= best_saving
 
-    def has_room(self, guessed: float, step_seconds: float) -> bool:
-        limit = max(_MOST_SECONDS, _MOST_STEPS * step_seconds)
-        return not self.spent or self.spent + self._correction * guessed <= limit
+    def has_room(self, price: float, step_seconds: float) -> bool:
+        return not self.spent or self.spent + price <= max(_MOST_SECONDS, _MOST_STEPS * step_seconds)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from lit_jit.jit.engine.compilation import Compilation
 from lit_jit.jit.report import JitReport
 from lit_jit.jit.runtime.policy import FailurePolicy, Mode
 from lit_jit.jit.runtime.tracker import Tracker
-from lit_jit.jit.tuning.options.base import Option, RuntimeOption
+from lit_jit.jit.tuning.options.base import Choices, Option, RuntimeOption
 from lit_jit.jit.tuning.plans import Plan
 
 
@@ -22,17 +23,21 @@ class PlanRunner:
         plan: The one in use.
         chosen: The one that the run has settled on. Only a few eager steps depart from it.
         compilation: What runs its graphs. Plans that differ only in runtime options share one.
+        choices: See `RuntimeOption`. They go by their options' names.
+        may_measure: Whether options may add to them.
     """
 
     def __init__(self, configs: Sequence[JitConfig], rank: int) -> None:
         self.plan = Plan()
         self.chosen = Plan()
+        self.choices: Choices = {}
+        self.may_measure = True
         self._configs = configs
         self._rank = rank
         self._compilations: dict[Plan, Compilation] = {}
         self._runtimes: dict[Option, RuntimeOption] = {}
         self._batch = ExitStack()
-        self._extras_before = (0.0, 0)
+        self._extras_before = (0.0, 0, 0)
         self._disturbed = False
         self._mode = Mode.TRIAL
         self._lost: set[str] = set()
@@ -80,10 +85,11 @@ class PlanRunner:
         self._extras_before = self._extras()
         self.compilation.start_batch(trainer, pl_module, batch)
         self._disturbed |= self.compilation.tracker.meter is not None
-        for option in self.plan.options if trainer.training else ():
+        for option in sorted(self.plan.options, key=lambda option: -option.order):
             if option.runtime is None or (self.compilation.selection.steps and not option.in_compiled_step):
                 continue
-            self._apply(option, option.runtime, trainer, batch)
+            if trainer.training or option.in_evaluation:
+                self._apply(option, option.runtime, trainer, batch)
 
     def _apply(
         self, option: Option, build: Callable[[Trainer], RuntimeOption], trainer: Trainer, batch: object
@@ -93,6 +99,9 @@ class PlanRunner:
             with self._runtimes[option].standing_down_on_error():
                 self._runtimes[option] = build(trainer)
         runtime = self._runtimes[option]
+        if option.makes_choices:
+            runtime.choices = self.choices.setdefault(option.name, {})
+            runtime.may_measure = self.may_measure and not torch.are_deterministic_algorithms_enabled()
         if not runtime.fault:
             with runtime.standing_down_on_error():
                 self._batch.enter_context(runtime.applied(batch))
@@ -112,8 +121,9 @@ class PlanRunner:
         self._watch(is_batch_over=True)
         self._disturbed |= self._extras() != self._extras_before
 
-    def _extras(self) -> tuple[float, int]:
-        return self.compilation.report.compile_seconds, self.compilation.tracker.checks
+    def _extras(self) -> tuple[float, int, int]:
+        choices = sum(map(len, self.choices.values()))
+        return self.compilation.report.compile_seconds, self.compilation.tracker.checks, choices
 
     def was_steady(self) -> bool:
         """Since this was last asked."""
@@ -132,6 +142,8 @@ class PlanRunner:
         An option of the best plan that stands down does so on both sides of a race, which stays fair.
         """
         faults = [fault for option, fault in self.runtime_faults().items() if option not in best.options]
+        on_trial = (self.plan.options - best.options) & self._runtimes.keys()
+        faults += filter(None, (self._runtimes[option].why_useless() for option in on_trial))
         faults += self.compilation.tracker.policy.faults
         report = self.compilation.report
         if self.plan.compiles and not report.compiled_steps:

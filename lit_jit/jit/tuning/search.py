@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 
+from lit_jit.jit.measure.profile import PRESUMED
 from lit_jit.jit.report import TrialReport
 from lit_jit.jit.selection.selectors import STEP
 from lit_jit.jit.tuning.options import all_options
 from lit_jit.jit.tuning.options.base import Option
 from lit_jit.jit.tuning.plans import Plan
-from lit_jit.jit.tuning.race import Budget, Race, Sample, Sizes
+from lit_jit.jit.tuning.race import Budget, Guesses, Race, Sample, Sizes
 
 # Yields the plan for the next step, and is sent that step's sample.
 Steps = Generator[Plan, Sample, None]
@@ -20,9 +21,10 @@ _SETTLING_STEPS = 10  # a run's first steps are slower, while glibc adapts to th
 _LONG_RUN = 300  # steps, which can spare those
 _MOST_UNSTEADY_STEPS = 12  # of one plan in one race
 _LAST_START = 195  # no later step starts a trial, so that it and the last race end by step 300
-_SHORT_STEP = 0.05  # seconds. In a longer step on a CPU, Python's share is too small to be worth a compile.
+_RACE_STEPS = 10
 UNPAID = "the steps that were left could not repay it"
 NO_ROOM = "the search had reached its limit"
+TOO_LITTLE = "the step has too little work of the kind that it shortens"
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,7 @@ class Outlook:
 
     why_not: Mapping[str, str | None]  # None for those that apply
     replaced: Mapping[str, set[str]]  # for each option, those whose place it takes
-    guesses: tuple[float, float]  # see `guess_compile_seconds`
-    on_cpu: bool
+    guesses: Guesses
 
 
 class _Dropped(Exception):
@@ -44,9 +45,14 @@ class _Dropped(Exception):
 class Search:
     """Tries each option once, on top of the best plan so far, and keeps it if it wins a race against that plan.
 
+    A profile bounds what each could gain. Those that need no compiler come first, and a second profile shows what they
+    have left for it.
+
     Attributes:
         best: Always fit to be chosen, since the run may end at any step.
         not_tried: The reason for each option that was left out.
+        shares: Of the latest step that was profiled.
+        wants_profile: Whether the step that it has just asked for is to be profiled.
     """
 
     def __init__(self) -> None:
@@ -56,6 +62,8 @@ class Search:
         self.eager_seconds: float | None = None
         self.not_tried: dict[str, str] = {}
         self.is_complete = False
+        self.shares = PRESUMED
+        self.wants_profile = False
         self._outlook: Outlook  # from `run` on
         self._budget = Budget()
         self._sizes = Sizes()
@@ -68,6 +76,11 @@ class Search:
     @property
     def speedup(self) -> float:
         return self._speeds[self.best]
+
+    @property
+    def step_seconds(self) -> float:
+        """Under the best plan."""
+        return (self.eager_seconds or 0.0) / self.speedup
 
     @property
     def compile_seconds(self) -> float:
@@ -99,20 +112,44 @@ class Search:
         self.not_tried = {name: reason for name, reason in outlook.why_not.items() if reason}
         options = [option for option in all_options() if option.name not in self.not_tried]
         yield from self._measure_eager()
-        for option in options:
-            base = self._base_for(option)
-            plan = base.adding(option, outlook.replaced[option.name])
-            if reason := self._why_not(option, base, plan):
-                self.not_tried[option.name] = reason
-            else:
-                yield from self._try(plan, option)
+        self._budget = Budget(outlook.guesses.to_start)
+        yield from self._profile()
+        yield from self._try_each([option for option in options if not option.compiles and not option.is_unraced])
+        if self.best.options:
+            yield from self._profile()
+        yield from self._try_each([option for option in options if option.selector])
+        yield from self._try_each([option for option in options if option.refines])
         # Each winner was lucky by a little, and that adds up. The figure that is announced gets a race of its own.
         if len(self._winners) > 2:
             race = yield from self._race(self.best, Plan(), must_gain=1.0)
             if race:
                 self._correct_speeds(race.gain)
                 self.best = self.best if race.is_won else Plan()
+        for plan in (self.best.adding(option) for option in options if option.is_unraced):
+            self._compile_seconds[plan] = 0.0
+            self._crown(plan, self.speedup)
         self.is_complete = True
+
+    def _profile(self) -> Steps:
+        self.wants_profile = True
+        try:
+            self.shares = (yield from self._step(self.best)).shares
+        except _Dropped as dropped:
+            self._drop(dropped.plan, dropped.reason)
+        self.wants_profile = False
+
+    def _try_each(self, options: list[Option]) -> Steps:
+        for option in sorted(options, key=self._gain_over_cost, reverse=True):
+            base = self._base_for(option)
+            plan = base.adding(option, self._outlook.replaced[option.name])
+            if reason := self._why_not(option, base, plan):
+                self.not_tried[option.name] = reason
+            else:
+                yield from self._try(plan, option)
+
+    def _gain_over_cost(self, option: Option) -> float:
+        price = self._price(self._base_for(option).adding(option), option)
+        return option.shortens(self.shares) / (price + _RACE_STEPS * self.step_seconds)
 
     def _correct_speeds(self, gain: float) -> None:
         """To the best plan's newly measured gain. The plans in between keep their order."""
@@ -136,23 +173,29 @@ class Search:
     def _base_for(self, option: Option) -> Plan:
         """A compiled plan that has lost may yet win with another selector or a refinement."""
         compiled = [plan for plan in self._speeds if plan.compiles and plan not in self._faults]
-        if compiled and not self.best.compiles and (option.refines or option.selector):
+        if compiled and not self.best.compiles and option.compiles:
             return max(compiled, key=self._speeds.__getitem__)
         return self.best
 
     def _why_not(self, option: Option, base: Plan, plan: Plan) -> str | None:
         if option.refines and not plan.compiles:
             return "no compiled plan has run"
-        if option.shortens == "host" and self._outlook.on_cpu and self._step_seconds() >= _SHORT_STEP:
-            return "Python takes too little of the step"
+        if other := next((other for other in base.options if other.excludes(option)), None):
+            return f"it cannot be combined with {other.name!r}"
         if option.inductor and base.compiles and plan.inductor_options == base.inductor_options:
             return "the plan has that setting already"
-        guess = self._guess(plan, option)
-        if not option.is_free and not self._budget.can_repay(guess, self._step_seconds(), self._steps_left):
+        best_share = option.shortens(self.shares)
+        if best_share < 1 - 1 / option.must_gain:
+            return TOO_LITTLE
+        price = self._price(plan, option)
+        if not self._budget.can_repay(price, best_share * self.step_seconds * self._steps_left):
             return UNPAID
-        if not self._budget.has_room(guess, self._step_seconds()) or self.steps > _LAST_START:
+        if not self._budget.has_room(price, self.step_seconds) or self.steps > _LAST_START:
             return NO_ROOM
         return None
+
+    def _price(self, plan: Plan, option: Option) -> float:
+        return self._budget.price(self._guess(plan, option)) + option.check_steps * self.step_seconds
 
     def _try(self, plan: Plan, option: Option) -> Steps:
         race = yield from self._race(plan, self.best, option.must_gain)
@@ -160,9 +203,9 @@ class Search:
             self._speeds[plan] = self.speedup * race.gain
             if race.is_won:
                 self._crown(plan, self._speeds[plan])
-        guess = self._guess(plan, option)
         # A compile that was cut short says nothing about the next.
-        self._budget.pay(0.0 if plan in self._faults else guess, self._compile_seconds[plan])
+        guess = 0.0 if plan in self._faults else self._guess(plan, option)
+        self._budget.pay(guess, self._compile_seconds[plan], has_won=plan == self.best)
 
     def _race(self, plan: Plan, holder: Plan, must_gain: float) -> Generator[Plan, Sample, Race | None]:
         """None if either plan is dropped."""
@@ -208,8 +251,5 @@ class Search:
         self.best = self._winners[-1]
 
     def _guess(self, plan: Plan, option: Option) -> float:
-        of_modules, of_step = self._outlook.guesses
-        return plan.compiles * option.compile_cost * (of_step if plan.selector == STEP else of_modules)
-
-    def _step_seconds(self) -> float:
-        return (self.eager_seconds or 0.0) / self.speedup
+        guesses = self._outlook.guesses
+        return plan.compiles * option.compile_cost * (guesses.of_step if plan.selector == STEP else guesses.of_modules)

@@ -1,7 +1,7 @@
 """Decides which plan each batch runs under: a named one, a remembered one, or whichever the search asks for."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -12,13 +12,14 @@ from torch import Tensor
 from lit_jit.formats import PLAN_KEY
 from lit_jit.jit.config import JitConfig, backend_name
 from lit_jit.jit.engine.base import Engine
+from lit_jit.jit.engine.evaluation import EvaluationBudget
 from lit_jit.jit.keepsake import Keepsake
 from lit_jit.jit.measure.sizes import batches_left
 from lit_jit.jit.report import JitReport
 from lit_jit.jit.tuning import wording
 from lit_jit.jit.tuning.audit import Audit
 from lit_jit.jit.tuning.live import LiveSearch
-from lit_jit.jit.tuning.options import all_options
+from lit_jit.jit.tuning.options import Permissions, all_options
 from lit_jit.jit.tuning.plan_store import Recollection, StoredPlan
 from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.runner import PlanRunner
@@ -39,16 +40,16 @@ class Tuner(Engine):
         report: JitReport,
         rank: int,
         name: str | None,
-        skip: Collection[str],
+        permissions: Permissions,
         keepsake: Keepsake,
     ) -> None:
-        self._recollection = Recollection(configs, skip, keepsake)
+        self._recollection = Recollection(configs, permissions, keepsake)
         self._configs = [config for config in configs if backend_name(config)]
         self._report = report
         self._rank = rank
         self._runner = PlanRunner(self._configs, rank)
         self._named = Plan.named(name) if name else None
-        self._skip = skip
+        self._permissions = permissions
         self._live: LiveSearch | None = None
         self._audit: Audit | None = None
         self._choice: StoredPlan | None = None
@@ -71,7 +72,10 @@ class Tuner(Engine):
 
     def load(self, checkpoint: dict, trainer: Trainer) -> None:
         self._take_named(trainer)
-        choice = self._unless_skipped(StoredPlan.read(checkpoint.get(PLAN_KEY)))
+        stored = StoredPlan.read(checkpoint.get(PLAN_KEY))
+        if self._named is not None and self._choice and stored and stored.choices:
+            self._settle(dataclasses.replace(self._choice, choices=stored.choices), trainer, origin="as given")
+        choice = self._if_permitted(stored)
         if self._named is None and choice and choice.device == trainer.strategy.root_device.type:
             choice = dataclasses.replace(choice, short_run=None)
             self._settle(choice, trainer, origin="from the checkpoint")
@@ -131,6 +135,8 @@ class Tuner(Engine):
         if is_over:
             self._conclude(trainer)
             self._start_audit()
+        elif trainer.training and self._choice and self._runner.may_measure:  # a named plan has had its first batch
+            self._choice = self._with_fixed_choices(self._choice, trainer)
         if self._audit:
             self._follow(self._audit, trainer)
         if not self._live:
@@ -175,9 +181,9 @@ class Tuner(Engine):
                 StoredPlan(self._named.name, None, trainer.strategy.root_device.type), trainer, origin="as given"
             )
 
-    def _unless_skipped(self, choice: StoredPlan | None) -> StoredPlan | None:
+    def _if_permitted(self, choice: StoredPlan | None) -> StoredPlan | None:
         options = Plan.named(choice.plan).options if choice else ()
-        return None if any(option.name in self._skip for option in options) else choice
+        return None if any(map(self._permissions.refusal, options)) else choice
 
     def _serves(self, choice: StoredPlan | None) -> bool:
         if choice is None or choice.short_run is None or not _may_time():
@@ -203,7 +209,7 @@ class Tuner(Engine):
             self._keep(choice, trainer)
         elif _may_time():
             rank_zero_info(wording.SEARCHING)
-            self._live = LiveSearch(trainer, self._runner, self._configs, self._skip, batch)
+            self._live = LiveSearch(trainer, self._runner, self._configs, self._permissions, batch)
         else:
             rank_zero_info(wording.DETERMINISTIC)
             self._runner.compilation.start_stage(trainer, trainer.lightning_module)
@@ -218,6 +224,7 @@ class Tuner(Engine):
         if not search.is_complete:  # it may have been stopped long before its planned end
             short_run = (search.steps + 1) * trainer.accumulate_grad_batches
         choice = StoredPlan(search.best.name, search.speedup, trainer.strategy.root_device.type, short_run)
+        choice = self._with_fixed_choices(choice, trainer)
         self._settle(choice, trainer, origin=None)
         self._report.trials = search.trials(is_final=True)
         # Options that the search never reached have no entry of its own.
@@ -226,11 +233,22 @@ class Tuner(Engine):
         self._report.not_tried = {name: search.not_tried.get(name, "the run ended first") for name in left_out}
         self._notes = wording.notes(search, compiles=bool(self._configs))
         rank_zero_info(wording.announcement(search, first_step, trainer.global_step))
+        if offer := wording.offer(search):
+            self._notes.append(offer)
+            rank_zero_info(f"JitTransform: {offer}")
         if waiting_share > _MOSTLY:
             self._notes.append(wording.waiting(waiting_share))
             rank_zero_info(f"JitTransform: {self._notes[-1]}")
         self._keep(choice, trainer)
         self._recollection.share(choice)
+
+    def _with_fixed_choices(self, choice: StoredPlan, trainer: Trainer) -> StoredPlan:
+        """From now on every rank, and any resumed run, computes as the first rank does."""
+        names = [option.name for option in Plan.named(choice.plan).options if option.makes_choices]
+        made = {name: self._runner.choices.get(name, {}) for name in names}
+        self._runner.choices = trainer.strategy.broadcast(made) if made else {}
+        self._runner.may_measure = False
+        return dataclasses.replace(choice, choices=self._runner.choices or None)
 
     def _keep(self, choice: StoredPlan, trainer: Trainer) -> None:
         with self._remembering():
@@ -251,7 +269,9 @@ class Tuner(Engine):
             rank_zero_info(f"JitTransform: {self._notes[-1]}")
             self._audit = None
             self._recollection.withdraw()
-            self._settle(dataclasses.replace(self._choice, plan=Plan().name, speedup=1.0), trainer, origin=None)
+            self._settle(
+                dataclasses.replace(self._choice, plan=Plan().name, speedup=1.0, choices=None), trainer, origin=None
+            )
         self._keep(self._choice, trainer)
 
     def _name_faults(self) -> None:
@@ -269,6 +289,10 @@ class Tuner(Engine):
         self._is_borrowed = False
         self._runner.switch(Plan.named(choice.plan), trainer.lightning_module)
         self._runner.keep_only_current()
+        self._runner.choices = dict(choice.choices or {})
+        self._runner.may_measure = choice.choices is None
+        if self._named is None:
+            self._runner.compilation.evaluation = EvaluationBudget(best_gain=1 - 1 / (choice.speedup or 1.0))
         self._report.plan = choice.plan
         self._report.speedup = choice.speedup
 

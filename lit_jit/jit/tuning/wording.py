@@ -2,9 +2,11 @@
 
 import math
 
-from lit_jit.jit.tuning.options import all_options
+from lit_jit.jit.measure.profile import PRESUMED
+from lit_jit.jit.tuning.options import NOT_ALLOWED, all_options
 from lit_jit.jit.tuning.search import NO_ROOM, UNPAID, Search
 
+_WORTH_A_LINE = 1.1
 SEARCHING = "JitTransform: timing plans on the run's own steps. Some of these steps may wait for the compiler."
 DETERMINISTIC = (
     "JitTransform: deterministic=True rules out timing, and no plan is remembered for this run, so it uses the fixed "
@@ -40,6 +42,18 @@ def notes(search: Search, compiles: bool) -> list[str]:
         if names := [name for name, why in search.not_tried.items() if why == reason]:
             found.append(f"Not tried, since {reason}: {', '.join(names)}.")
     return found
+
+
+def offer(search: Search) -> str | None:
+    """What the most promising permission would gain. About two thirds of an option's best case come true."""
+    forbidden = [option for option in all_options() if search.not_tried.get(option.name) == NOT_ALLOWED]
+    speeds = {option.name: 1 / (1 - 2 / 3 * option.shortens(search.shares)) for option in forbidden}
+    best = max(speeds, key=speeds.__getitem__, default=None)
+    if best is None or search.shares == PRESUMED or speeds[best] < _WORTH_A_LINE:
+        return None
+    return (
+        f"allow=[{best!r}] would probably make the step {speeds[best]:.1f} times as fast again, with coarser rounding."
+    )
 
 
 def waiting(share: float) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lit_jit import JitConfig, JitTransform
+from lit_jit.jit.measure.profile import Shares
 from lit_jit.jit.tuning import live
 from tests.helpers import trainer
 from tests.jit.zoo import CHEAP, Residual, Task, loader
@@ -16,25 +17,33 @@ IMAGES = (4, 3, 6, 6)
 # Each option makes a step faster than all before it, so that the search switches to every one.
 EACH_WINS = {"heap kept": 0.9, "fused optimizer": 0.8, "channels_last": 0.8, "blocks": 0.8, "whole step": 0.5}
 ALL_OF_THEM = "whole step + fused optimizer + channels_last + heap kept"
+SHARES = Shares(convolution=0.1, optimizer=0.2, pointwise=0.5, host=0.2)
 
 
 class Clock(L.Callback):
-    """A step takes `seconds`, times the factor of each option in its plan. Put it before the transform."""
+    """A step takes `seconds`, times the factor of each option in its plan. Put it before the transform.
 
-    def __init__(self, transform, factors, seconds=100.0, wait=0.0):
+    Each step is profiled for real, and then said to have `shares`.
+    """
+
+    def __init__(self, transform, factors, seconds=100.0, wait=0.0, shares=SHARES):
         self.transform = transform
         self.factors = factors
         self.seconds = seconds
         self.wait = wait
+        self.shares = shares
         self.now = 0.0
         self.plans = []
 
     def setup(self, runner, module, stage):
-        self.patch = patch.object(live, "clock", lambda: self.now)
-        self.patch.start()
+        self.patches = [patch.object(live, "clock", lambda: self.now)]
+        self.patches += [patch.object(live.Profiler, "shares", lambda *_: self.shares)]
+        for change in self.patches:
+            change.start()
 
     def teardown(self, *args, **kwargs):
-        self.patch.stop()
+        for change in self.patches:
+            change.stop()
 
     on_exception = teardown
 
@@ -49,8 +58,8 @@ class Clock(L.Callback):
         self.now += 1e6
 
 
-def tuned(factors=EACH_WINS, tune=True, clock=None, skip=(), **config):
-    transform = JitTransform(JitConfig(**{"torch_kwargs": CHEAP} | config), tune=tune, skip=skip)
+def tuned(factors=EACH_WINS, tune=True, clock=None, allow=(), skip=(), **config):
+    transform = JitTransform(JitConfig(**{"torch_kwargs": CHEAP} | config), tune=tune, allow=allow, skip=skip)
     return Clock(transform, factors, **clock or {}), transform
 
 

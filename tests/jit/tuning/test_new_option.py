@@ -83,5 +83,7 @@ def test_every_option_is_declared_so_that_it_takes_effect():
     assert len({option.name for option in found}) == len(found)
     for option in found:
         only_sets_inductor = option.inductor and not option.runtime
-        assert option.refines or not (option.rewrite or only_sets_inductor or option.backend), option.name
+        assert option.refines or not (
+            (option.rewrite and not option.runtime) or only_sets_inductor or option.backend
+        ), option.name
         assert DEFAULT_COMPILER in option.needs or not only_sets_inductor, option.name

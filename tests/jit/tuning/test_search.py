@@ -7,24 +7,27 @@ from types import SimpleNamespace
 import pytest
 
 from lit_jit import JitConfig
+from lit_jit.jit.measure.profile import PRESUMED, Shares
 from lit_jit.jit.measure.user_code import UserCode
 from lit_jit.jit.tuning.options import all_options
 from lit_jit.jit.tuning.plans import Plan
-from lit_jit.jit.tuning.race import Sample
-from lit_jit.jit.tuning.search import NO_ROOM, UNPAID, Outlook, Search
+from lit_jit.jit.tuning.race import Guesses, Sample
+from lit_jit.jit.tuning.search import NO_ROOM, TOO_LITTLE, UNPAID, Outlook, Search
 
 OPTIONS = all_options()
 ONE_BACKWARD = SimpleNamespace(model=SimpleNamespace(automatic_optimization=True), code=UserCode())
 REPLACED = {option.name: {o.name for o in OPTIONS if option.replaces(o, ONE_BACKWARD)} for option in OPTIONS}
 # The options that do not apply.
-ANY = ["selected modules"]
+ANY = ["selected modules", "bf16", "tf32", "foreach optimizer", "cuDNN autotuning"]
 CPU = [*ANY, "CUDA graphs", "autotuning", "flex attention", "dense attention"]
 
 
-def simulate(factors, unfit=CPU, seconds=0.01, length=10**7, compile_seconds=10, machine=lambda step: (1, 1)):
+def simulate(
+    factors, unfit=CPU, seconds=0.01, length=10**7, compile_seconds=10, machine=lambda step: (1, 1), shares=PRESUMED
+):
     """`machine` gives a step's slowness and its batch's size."""
     search = Search()
-    steps = search.run(Outlook(dict.fromkeys(unfit, "no"), REPLACED, (10, 10), on_cpu=True))
+    steps = search.run(Outlook(dict.fromkeys(unfit, "no"), REPLACED, Guesses(10, 10, 0)))
     plan = next(steps)
     seen = set()
     for step in range(length):
@@ -34,7 +37,9 @@ def simulate(factors, unfit=CPU, seconds=0.01, length=10**7, compile_seconds=10,
         is_new = plan not in seen
         seen.add(plan)
         try:
-            plan = steps.send(Sample(time + compiling * is_new, size, not is_new, compiling, None, length - step))
+            plan = steps.send(
+                Sample(time + compiling * is_new, size, not is_new, compiling, None, length - step, shares)
+            )
         except StopIteration:
             break
     return search
@@ -67,8 +72,8 @@ def test_it_ends_within_300_steps_however_noisy():
 
 
 def test_a_refinement_can_rescue_a_compiled_plan_that_lost():
-    search = simulate({"blocks": 1.1, "whole step": 1.3, "fast dropout": 0.6, "Thunder": 2, "fused optimizer": 2})
-    assert search.best.name == "blocks + fast dropout"
+    search = simulate({"blocks": 1.1, "whole step": 1.3, "C++ wrapper": 0.6, "Thunder": 2, "fused optimizer": 2})
+    assert search.best.name == "blocks + C++ wrapper"
     assert search.speedup == pytest.approx(1 / 0.66)
 
 
@@ -76,9 +81,27 @@ def test_a_refinement_can_rescue_a_compiled_plan_that_lost():
 def test_a_run_is_never_much_slower_for_having_asked(length):
     search = simulate({}, seconds=0.3, length=length)
     whole = search.seconds + (length - search.steps) * 0.3
-    assert whole <= 1.13 * length * 0.3
-    assert (search.compile_seconds > 0) == (length >= 1000)
-    assert (UNPAID in search.not_tried.values()) == (20 < length < 3000)
+    assert whole <= (1 + PRESUMED.fusable) * length * 0.3
+    assert (search.compile_seconds > 0) == (length >= 300)
+    assert (UNPAID in search.not_tried.values()) == (length > 20)
+
+
+def test_the_profile_orders_the_options_and_rules_some_out():
+    search = simulate({}, shares=Shares(matmul=0.5, masks=0.4, optimizer=0.05, other_products=0.05))
+    names = [trial["name"].removeprefix("eager + ") for trial in search.trials(is_final=True)]
+    assert names == ["eager", "heap kept", "fast dropout", "fast matmul", "fused optimizer"]
+    assert search.not_tried["channels_last"] == search.not_tried["blocks"] == TOO_LITTLE
+
+
+@pytest.mark.parametrize(
+    ("shares", "compiles"),
+    [(Shares(matmul=0.7, pointwise=0.3), False), (Shares(pointwise=0.9), True), (Shares(host=0.9), True)],
+)
+def test_a_compile_is_paid_for_only_where_its_best_case_repays_it(shares, compiles):
+    search = simulate({"blocks": 0.5, "whole step": 0.5}, seconds=0.03, length=2000, shares=shares)
+    assert search.best.compiles == compiles
+    assert compiles or search.not_tried["blocks"] == search.not_tried["whole step"] == UNPAID
+    assert search.steps < 100
 
 
 def test_compiling_stops_at_its_limit_but_the_first_compile_is_not_held_to_it():
@@ -91,7 +114,8 @@ def test_every_plan_is_found_again_by_its_name():
     for _ in range(200):
         plan = Plan.named(rng.choice(["blocks", "whole step"]))
         for option in rng.sample(OPTIONS, rng.randrange(6)):
-            plan = plan.adding(option, REPLACED[option.name])
+            if not any(map(option.excludes, plan.options)):
+                plan = plan.adding(option, REPLACED[option.name])
         assert Plan.named(plan.name) == plan
 
 

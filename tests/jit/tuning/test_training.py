@@ -41,7 +41,8 @@ def test_every_switch_of_plan_keeps_eagers_weights(optimizer, options, caplog):
         "compile_seconds": 0.0,
         "outcome": "slower",
     }
-    assert report.trials[-1]["outcome"] == "chosen" and report.trials[-1]["compile_seconds"] > 0
+    (chosen,) = [trial for trial in report.trials if trial["outcome"] == "chosen"]
+    assert chosen["compile_seconds"] > 0
     assert report.graphs and report.coverage == 1 and 0 < report.compiled_steps < report.steps == len(module.seen)
     assert module.seen == expected.seen and not warnings
     assert_same_state(module, expected)
@@ -57,8 +58,8 @@ def test_two_ranks_choose_alike(tmp_path):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert first["plans"] == second["plans"]
     assert first["plan"] == second["plan"] == "blocks + fused optimizer + heap kept"
-    assert first["trials"][-1]["outcome"] == "dropped: it failed on another rank"
-    assert second["trials"][-1]["outcome"].startswith("dropped: it is wrong: gradient")
+    assert first["trials"][-2]["outcome"] == "dropped: it failed on another rank"
+    assert second["trials"][-2]["outcome"].startswith("dropped: it is wrong: gradient")
     for result in (first, second):
         assert_same_state(result["state"], result["expected"])
 

@@ -58,7 +58,14 @@ def _option(name: str, order: int, kernel: str) -> Option:
         lambda run: isinstance(run.model, HasKernels) and kernel in run.model.other_kernels(run.batch),
         "the model does not offer that kernel here",
     )
-    return Option(name, order, [offered], refines=True, runtime=partial(OtherKernel, kernel=kernel))
+    return Option(
+        name,
+        order,
+        [offered],
+        shortens=lambda shares: shares.other_products + shares.fusable,
+        refines=True,
+        runtime=partial(OtherKernel, kernel=kernel),
+    )
 
 
 FLEX = _option("flex attention", 70, "flex")

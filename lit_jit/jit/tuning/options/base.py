@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
@@ -11,7 +12,11 @@ from torch.fx import GraphModule
 from lit_jit.jit.compat import internals
 from lit_jit.jit.config import JitConfig, backend_name
 from lit_jit.jit.errors import brief
+from lit_jit.jit.measure.profile import Shares
 from lit_jit.jit.measure.user_code import UserCode
+from lit_jit.jit.selection.selectors import STEP
+
+Choices = dict[str, dict[str, bool]]  # by the option's name
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,18 @@ class Need(NamedTuple):
 class RuntimeOption:
     """The part of an option that needs no compiler, at work in one `fit`.
 
-    It acts only while a training batch runs, so that other code finds the model and optimizer as the user made them.
+    It acts only while a batch runs, so that other code finds the model and optimizer as the user made them.
     It checks itself against eager before it changes a result, and where that fails it sets `fault` and does nothing.
+
+    Attributes:
+        choices: What it has decided by timing, if its option `makes_choices`. They are stored with the plan.
+        may_measure: Whether it may add to them.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.fault: str | None = None
+        self.choices: dict[str, bool] = {}
+        self.may_measure = False
 
     @contextmanager
     def standing_down_on_error(self) -> Iterator[None]:
@@ -60,8 +71,12 @@ class RuntimeOption:
             self.fault = f"it raised {brief(error)}"
 
     def applied(self, batch: object) -> AbstractContextManager[object]:
-        """Around one training batch."""
+        """Around one batch."""
         return nullcontext()
+
+    def why_useless(self) -> str | None:
+        """Asked after a step. A reason spares it the rest of its trial."""
+        return None
 
     def watch(self, is_batch_over: bool) -> None:
         """Before each backward pass and after each batch of a plan that holds it, also once it has a fault."""
@@ -76,13 +91,17 @@ class Option:
 
     Attributes:
         name: Its part of a plan's name. Checkpoints and users' scripts hold it.
-        order: Lower ones are tried first.
+        order: Its place in a plan's name, and in the search among options that promise the same.
         needs: When it applies, and why not.
-        shortens: The share of a step that it can shorten. `"host"` is Python's, which a long step on a CPU hides.
+        needs_permission: Whether the search tries it only if `allow` names it.
+        shortens: From a step's profile, the share of that step which it saves at best.
         replaces: Whether it takes another option's place in a plan.
         stands_down: Asked before each batch. Given a reason, the plan goes on without it and warns.
         runtime: Builds the part of it that needs no compiler.
         in_compiled_step: Whether that part is applied also where the whole step is compiled.
+        in_evaluation: Whether it is applied also to batches that do not train.
+        makes_choices: See `RuntimeOption`.
+        changes_graphs: Whether Dynamo traces other graphs under that part.
         selector: Switches compiling on, in place of any other selector.
         refines: Whether it changes the best compiled plan, and means nothing without one.
         backend: The compiler to use, where the user's config names none.
@@ -92,7 +111,9 @@ class Option:
             replay finds the same ones, and the check covers only the compiler.
         copies_outputs: Whether each graph's outputs must be copied.
         compile_cost: As a multiple of a usual compile.
-        is_free: Whether it is tried however short the run is.
+        check_steps: What its first step costs, in steps. With none, it is tried however short the run is.
+        is_unraced: Whether its effect outlasts it, so that no race could show it. Where it applies, its runtime part
+            serves the whole search, and it joins the winner.
         is_process_wide: Whether it changes the whole process. The step after switching it is then not timed.
         must_gain: The speed over the best plan that it must show, so that noise alone brings in nothing.
     """
@@ -100,11 +121,15 @@ class Option:
     name: str
     order: int
     needs: Sequence[Need] = ()
-    shortens: Literal["step", "host"] = "step"
+    needs_permission: bool = False
+    shortens: Callable[[Shares], float] = attrgetter("fusable")
     replaces: Callable[["Option", RunFacts], bool] = lambda other, run: False
     stands_down: Callable[[Trainer], str | None] = lambda trainer: None
     runtime: Callable[[Trainer], RuntimeOption] | None = None
     in_compiled_step: bool = True
+    in_evaluation: bool = False
+    makes_choices: bool = False
+    changes_graphs: bool = False
     selector: str | None = None
     refines: bool = False
     backend: Literal["thunder"] | None = None
@@ -113,9 +138,19 @@ class Option:
     redraws: bool = False
     copies_outputs: bool = False
     compile_cost: float = 1.0
-    is_free: bool = False
+    check_steps: float = 4
+    is_unraced: bool = False
     is_process_wide: bool = False
     must_gain: float = 1.02
+
+    @property
+    def compiles(self) -> bool:
+        return self.refines or self.selector is not None
+
+    def excludes(self, other: "Option") -> bool:
+        """A graph of the whole step would be traced without such an option."""
+        pairs = ((self, other), (other, self))
+        return any(one.selector == STEP and two.changes_graphs and not two.in_compiled_step for one, two in pairs)
 
     def why_not(self, run: RunFacts) -> str | None:
         try:

@@ -29,26 +29,44 @@ CUDA_GRAPHS = _refinement(
     "CUDA graphs",
     100,
     (CUDA, _NO_ACCUMULATION, *_USUAL_NEEDS),
+    shortens=lambda shares: shares.host + shares.fusable,
     stands_down=_accumulates,
     inductor={"triton.cudagraphs": True},
     copies_outputs=True,  # the next replay overwrites them, and the user's code may keep one
 )
-CPP_WRAPPER = _refinement("C++ wrapper", 110, [DEFAULT_COMPILER], shortens="host", inductor={"cpp_wrapper": True})
-LAYOUTS = _refinement("inductor's layouts", 120, (_CONVOLUTIONS, *_USUAL_NEEDS), inductor={"layout_optimization": True})
+CPP_WRAPPER = _refinement(
+    "C++ wrapper", 110, [DEFAULT_COMPILER], shortens=lambda shares: shares.host / 2, inductor={"cpp_wrapper": True}
+)
+LAYOUTS = _refinement(
+    "inductor's layouts",
+    120,
+    (_CONVOLUTIONS, *_USUAL_NEEDS),
+    shortens=lambda shares: shares.convolution / 4,
+    inductor={"layout_optimization": True},
+)
 RANDOM_NUMBERS = _refinement(
     "inductor's random numbers",
     130,
     (RANDOM, *_USUAL_NEEDS),
+    shortens=lambda shares: shares.masks,
     replaces=lambda other, run: other.redraws,
     inductor={"fallback_random": False},
 )
 _AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True}
-AUTOTUNING = _refinement("autotuning", 140, (CUDA, DEFAULT_COMPILER), inductor=_AUTOTUNE, compile_cost=4)
+AUTOTUNING = _refinement(
+    "autotuning",
+    140,
+    (CUDA, DEFAULT_COMPILER),
+    shortens=lambda shares: shares.products / 5,
+    inductor=_AUTOTUNE,
+    compile_cost=4,
+)
 THUNDER = _refinement(
     "Thunder",
     150,
     (_HAS_THUNDER, _BACKEND_OPEN, *_USUAL_NEEDS),
-    replaces=lambda other, run: other.refines,
+    shortens=lambda shares: shares.fusable / 2,
+    replaces=lambda other, run: other.refines or other.rewrite is not None,
     backend="thunder",
     compile_cost=0.5,
 )

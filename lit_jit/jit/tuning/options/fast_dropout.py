@@ -1,25 +1,26 @@
-"""Dropout with NumPy's generator, which on a CPU is several times as fast as torch's and inductor's.
+"""`fast dropout`: the masks of `lit_jit.kernels.masks`, in eager code and in graphs, where they are fused.
 
-Each mask's seed comes from torch's generator, so seeding works as before and a graph's eager form draws alike.
+Both forms draw the same mask from the same seed.
 """
 
 import math
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import functional as F
 
+from lit_jit.jit.config import backend_name
 from lit_jit.jit.measure.sizes import elements
-from lit_jit.jit.tuning.options.base import CPU, DEFAULT_COMPILER, RANDOM, Option
-
-_WORTH_A_SEED = 10_000  # elements
+from lit_jit.jit.tuning.options.base import CPU, RANDOM, Need, Option
+from lit_jit.jit.tuning.options.fast_operators import Overriding
+from lit_jit.kernels import masks
 
 
 def use_fast_dropout(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
-        if elements(node) < _WORTH_A_SEED or not node.meta["example_value"].is_cpu:
+        if elements(node) < masks.WORTH_A_SEED or not node.meta["example_value"].is_cpu:
             continue
         if _is_dropout(node):
             node.args = (_argument(node, 0, "input", None), _argument(node, 1, "p", None))
@@ -52,9 +53,7 @@ def _drops(node: Node, position: int, name: str) -> bool:
 
 @torch.library.custom_op("lit_jit::random_integers", mutates_args=())
 def _random_integers(seed: Tensor, count: int) -> Tensor:
-    """Uniform over all of int32."""
-    pairs = np.random.SFC64(int(seed)).random_raw((count + 1) // 2)
-    return torch.from_numpy(pairs.view(np.int32)[:count])
+    return masks.random_integers(seed, count)
 
 
 @_random_integers.register_fake
@@ -63,9 +62,8 @@ def _(seed: Tensor, count: int) -> Tensor:
 
 
 def dropout(values: Tensor, rate: float) -> Tensor:
-    seed = torch.randint(2**62, (1,), device="cpu")
-    draws = _random_integers(seed, values.numel()).view(values.shape)
-    kept = draws >= math.floor(rate * 2**32) - 2**31
+    draws = _random_integers(masks.new_seed(), values.numel()).view(values.shape)
+    kept = draws >= masks.least_kept(rate)
     return values * kept * (1 / (1 - rate))
 
 
@@ -92,5 +90,17 @@ def attention(
     return dropout(weights, dropout_p) @ value
 
 
-_NEEDS = (CPU, RANDOM, DEFAULT_COMPILER)
-FAST_DROPOUT = Option("fast dropout", 60, _NEEDS, refines=True, rewrite=use_fast_dropout, redraws=True)
+_CUSTOM_OPERATORS = Need(
+    lambda run: all(backend_name(config) == "torch" for config in run.configs),
+    "the config's backend cannot run custom operators",
+)
+FAST_DROPOUT = Option(
+    "fast dropout",
+    60,
+    (CPU, RANDOM, _CUSTOM_OPERATORS),
+    shortens=lambda shares: 0.8 * shares.masks,
+    runtime=partial(Overriding, masks.fast_masks),
+    rewrite=use_fast_dropout,
+    redraws=True,
+    check_steps=0,
+)

@@ -1,11 +1,14 @@
-"""Runs the user's own optimizer through torch's fused kernel.
+"""Runs the user's own optimizer through torch's fused kernel, or else in its `foreach` form.
 
-`fused` is set for the update alone. So Lightning unscales and clips as before, and no checkpoint holds the setting.
+The setting is made for the update alone. So Lightning unscales and clips as before, and no checkpoint holds it.
+Clipping needs no option, since torch gives it the `foreach` form on every device.
 """
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Literal
 
 import torch
 from lightning.pytorch import Trainer
@@ -13,12 +16,17 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from lit_jit.jit.errors import brief
-from lit_jit.jit.tuning.options.base import Need, Option, RuntimeOption
+from lit_jit.jit.measure.profile import Shares
+from lit_jit.jit.tuning.options.base import CPU, Need, Option, RuntimeOption
 from lit_jit.tolerances import COMPILED, distance
 
 _FUSABLE = Need(
     lambda run: any(map(can_fuse, run.trainer.optimizers)),
     "only torch's own Adam, AdamW and SGD are fused, with 32-bit weights and no `fused` or `foreach`",
+)
+_HAS_FOREACH = Need(
+    lambda run: any(map(_can_batch, run.trainer.optimizers)),
+    "it is for torch's own optimizers that cannot be fused, with 32-bit weights and no `foreach`",
 )
 
 
@@ -27,8 +35,15 @@ def can_fuse(optimizer: Optimizer) -> bool:
     return type(optimizer) in (Adam, AdamW, SGD) and any(map(_is_open, optimizer.param_groups))
 
 
+def _can_batch(optimizer: Optimizer) -> bool:
+    is_stock = type(optimizer) is getattr(torch.optim, type(optimizer).__name__, None)
+    is_offered = is_stock and "foreach" in optimizer.defaults and not can_fuse(optimizer)
+    return is_offered and any(map(_is_open, optimizer.param_groups))
+
+
 def _is_open(group: dict) -> bool:
-    if group["fused"] is not None or group["foreach"] is not None or group["differentiable"] or group.get("capturable"):
+    is_chosen = group.get("fused") is not None or group["foreach"] is not None
+    if is_chosen or group.get("differentiable") or group.get("capturable"):
         return False
     # The kernel would update 16-bit weights in another precision than the plain step does.
     return all(type(p) is nn.Parameter and p.dtype in (torch.float32, torch.float64) for p in group["params"])
@@ -37,12 +52,15 @@ def _is_open(group: dict) -> bool:
 class FusedOptimizer(RuntimeOption):
     """Hooks each optimizer's step, and fuses the parameter groups whose tensors suit the kernel in that step."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, setting: Literal["fused", "foreach"] = "fused") -> None:
         super().__init__(trainer)
-        self._optimizers = [optimizer for optimizer in trainer.optimizers if can_fuse(optimizer)]
+        is_offered, need = (can_fuse, _FUSABLE) if setting == "fused" else (_can_batch, _HAS_FOREACH)
+        self._optimizers = list(filter(is_offered, trainer.optimizers))
         if not self._optimizers:
-            self.fault = _FUSABLE.otherwise
-        self._is_on_device = trainer.strategy.root_device.type != "cpu"
+            self.fault = need.otherwise
+        self._setting = setting
+        self._suits = _suits if setting == "fused" else _has_dense_gradients
+        self._is_on_device = setting == "fused" and trainer.strategy.root_device.type != "cpu"
         self._checked: set[Optimizer] = set()
         self._fused: list[dict] = []
 
@@ -82,12 +100,13 @@ class FusedOptimizer(RuntimeOption):
             self._fuse(optimizer)
 
     def _fuse(self, optimizer: Optimizer) -> None:
-        groups = [group for group in optimizer.param_groups if _is_open(group) and _suits(optimizer, group)]
+        groups = [group for group in optimizer.param_groups if _is_open(group) and self._suits(optimizer, group)]
         if groups and optimizer not in self._checked:
             self._checked.add(optimizer)
-            self.fault = self.fault or next(filter(None, (_difference(optimizer, group) for group in groups)), None)
+            differences = (_difference(optimizer, group, self._setting) for group in groups)
+            self.fault = self.fault or next(filter(None, differences), None)
         for group in () if self.fault else groups:
-            group["fused"] = True
+            group[self._setting] = True
             self._fused.append(group)
             for parameter in group["params"] if self._is_on_device else ():
                 _move_count(optimizer.state.get(parameter, {}), parameter.device)
@@ -95,9 +114,14 @@ class FusedOptimizer(RuntimeOption):
     def _unfuse(self) -> None:
         while self._fused:
             group = self._fused.pop()
-            group["fused"] = None
+            group[self._setting] = None
             # The kernel does not count its writes, and a cache that is keyed on `_version` would go stale.
             torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
+
+
+def _has_dense_gradients(optimizer: Optimizer, group: dict) -> bool:
+    layouts = {parameter.grad.layout for parameter in group["params"] if parameter.grad is not None}
+    return layouts == {torch.strided}
 
 
 def _suits(optimizer: Optimizer, group: dict) -> bool:
@@ -136,13 +160,13 @@ def _move_count(state: dict, device: torch.device) -> None:
         state["step"] = state["step"].to(device)
 
 
-def _difference(optimizer: Optimizer, group: dict) -> str | None:
+def _difference(optimizer: Optimizer, group: dict, setting: str) -> str | None:
     """Updates copies of the group's smallest matrix both ways."""
     trained = (parameter for parameter in group["params"] if parameter.grad is not None)
     parameter = min(trained, key=lambda p: (p.dim() < 2, p.numel()))
     try:
-        plain = _updated(optimizer, group, parameter, fused=None)
-        fused = _updated(optimizer, group, parameter, fused=True)
+        plain = _updated(optimizer, group, parameter, {})
+        fused = _updated(optimizer, group, parameter, {setting: True})
     except RuntimeError as error:
         return f"it failed: {brief(error)}"
     # Against the update's size. That of a tiny update is lost in the rounding of the weights.
@@ -153,16 +177,31 @@ def _difference(optimizer: Optimizer, group: dict) -> str | None:
     return None
 
 
-def _updated(optimizer: Optimizer, group: dict, parameter: Tensor, fused: bool | None) -> Tensor:
+def _updated(optimizer: Optimizer, group: dict, parameter: Tensor, settings: dict[str, bool]) -> Tensor:
     assert parameter.grad is not None
     twin = nn.Parameter(parameter.detach().clone())
     twin.grad = parameter.grad.clone()
-    other = type(optimizer)([group | {"params": [twin], "fused": fused}])  # type: ignore[call-arg]
+    other = type(optimizer)([group | {"params": [twin]} | settings])  # type: ignore[call-arg]
     other.state[twin] = copy.deepcopy(optimizer.state.get(parameter, {}))
-    _move_count(other.state[twin], twin.device if fused else torch.device("cpu"))
+    _move_count(other.state[twin], twin.device if "fused" in settings else torch.device("cpu"))
     other.step()
     return twin.detach()
 
 
+def _with_its_python(shares: Shares) -> float:
+    return shares.optimizer + shares.host / 2
+
+
 # It does less work whatever the model, so any gain will do.
-FUSED = Option("fused optimizer", 20, [_FUSABLE], runtime=FusedOptimizer, is_free=True, must_gain=1.0)
+FUSED = Option(
+    "fused optimizer", 20, [_FUSABLE], shortens=_with_its_python, runtime=FusedOptimizer, check_steps=0, must_gain=1.0
+)
+# On a GPU it is torch's default. It saves only Python's time, and holds a temporary copy of all weights.
+FOREACH = Option(
+    "foreach optimizer",
+    22,
+    (CPU, _HAS_FOREACH),
+    shortens=lambda shares: _with_its_python(shares) / 3,
+    runtime=partial(FusedOptimizer, setting="foreach"),
+    check_steps=0,
+)

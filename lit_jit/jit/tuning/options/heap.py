@@ -52,4 +52,7 @@ _NEEDS = (
     Need(lambda run: not keeps_freed_memory(), "the process keeps its heap already"),
     Need(lambda run: not _is_set_by_the_user(), "the environment sets glibc's limits"),
 )
-HEAP = Option("heap kept", 10, _NEEDS, runtime=KeptHeap, is_free=True, is_process_wide=True)
+# Page faults hide inside all operators.
+HEAP = Option(
+    "heap kept", 10, _NEEDS, shortens=lambda shares: 1.0, runtime=KeptHeap, check_steps=0, is_process_wide=True
+)

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from lit_jit.jit.measure.profile import Shares
 from lit_jit.jit.selection.selectors import AUTO, STEP
 from lit_jit.jit.tuning.options.base import COMPILING, ONE_BACKWARD, Need, Option, RunFacts
 
@@ -16,10 +17,14 @@ def _changes_masks(other: Option, run: RunFacts) -> bool:
     return "layout_optimization" in other.inductor and not all(need.holds(run) for need in ONE_BACKWARD)
 
 
+def _in_modules(shares: Shares) -> float:
+    return 0.9 * shares.fusable
+
+
 _BLOCKS_OPEN = Need(lambda run: run.selector in (AUTO, "@blocks"), "the config selects something else")
 _OWN_SELECTION = Need(lambda run: run.selector not in (AUTO, STEP, "@blocks"), "the config names no modules")
 _STEP_OPEN = Need(_may_compile_step, "the config selects something else, or the model is sharded")
 
-BLOCKS = Option("blocks", 40, (*COMPILING, _BLOCKS_OPEN), selector="@blocks")
-SELECTED = Option("selected modules", 50, (*COMPILING, _OWN_SELECTION), selector=AUTO)
+BLOCKS = Option("blocks", 40, (*COMPILING, _BLOCKS_OPEN), shortens=_in_modules, selector="@blocks")
+SELECTED = Option("selected modules", 50, (*COMPILING, _OWN_SELECTION), shortens=_in_modules, selector=AUTO)
 WHOLE_STEP = Option("whole step", 90, (*COMPILING, _STEP_OPEN), selector=STEP, replaces=_changes_masks)

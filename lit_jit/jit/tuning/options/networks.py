@@ -1,0 +1,158 @@
+"""What options share that change how each network of a LightningModule is called, and nothing outside those calls."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lit_jit.jit.checks.comparison import Comparison, Execute, Failed, aside
+from lit_jit.jit.checks.copies import Uncheckable, attributes_of, tensors_in
+from lit_jit.jit.compat import internals
+from lit_jit.jit.errors import brief
+from lit_jit.jit.random_state import RandomState
+from lit_jit.jit.selection import selectors
+from lit_jit.jit.tuning.options.base import RuntimeOption
+from lit_jit.swap import replaced
+
+Call = Callable[..., object]
+
+_MOST_CHECKS = 4  # of one network, where the inputs' size keeps changing
+_LARGE_BUFFER = 10_000
+
+
+def networks_in(parent: nn.Module, suits: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    """The outermost modules that suit, and can run on copies without anyone noticing."""
+    found = []
+    for child in parent.children():
+        if not selectors.is_callable(child):
+            found += networks_in(child, suits)
+        elif suits(child) and not any(map(_is_watched, child.modules())):
+            found.append(child)
+    return list(dict.fromkeys(found))
+
+
+def _is_watched(module: nn.Module) -> bool:
+    is_special = isinstance(module, nn.SyncBatchNorm | torch.jit.ScriptModule) or internals.compiled_by_user(module)
+    is_shared = hasattr(type(module), "trainer")  # a check's copies would share a LightningModule with the original
+    return is_special or is_shared or internals.has_hooks(module)
+
+
+class NetworkOption(RuntimeOption):
+    """Changes each network's calls, once a check on copies has passed for inputs of that shape.
+
+    Attributes:
+        rounds: Whether it is checked at the tolerance of 16 bits.
+        leak: What to say of a network whose activations show the change outside.
+    """
+
+    rounds = False
+    leak = ""
+
+    def __init__(self, trainer: Trainer, networks: list[nn.Module]) -> None:
+        super().__init__(trainer)
+        # What has been checked, for each network and each pattern of tensors that need gradients.
+        self._networks = {network: dict[tuple, set[tuple]]() for network in networks}
+        self._parameters = {network: list(network.parameters()) for network in networks}
+
+    def changed(self, call: Call, args: tuple, kwargs: dict[str, object]) -> object:
+        raise NotImplementedError
+
+    def unchanged(self, call: Call, args: tuple, kwargs: dict[str, object]) -> object:
+        """The reference of a check. It may raise `Uncheckable`."""
+        return call(*args, **kwargs)
+
+    def takes(self, tensor: Tensor) -> bool:
+        """A call with no such input stays as it is."""
+        return True
+
+    def form_of(self, tensor: Tensor) -> object:
+        """What must stay the same in each tensor that a network returns or keeps."""
+        return tensor.dtype
+
+    @contextmanager
+    def applied(self, batch: object) -> Iterator[None]:
+        with ExitStack() as stack:
+            for network in self._networks:
+                stack.enter_context(replaced(network, "_compiled_call_impl", self._entry(network)))
+            yield
+
+    def _entry(self, network: nn.Module) -> Call:
+        usual = network._compiled_call_impl or network._call_impl  # noqa: SLF001
+
+        def call(*args: object, **kwargs: object) -> object:
+            inputs = [tensor for tensor in tensors_in([args, kwargs]) if self.takes(tensor)]
+            if self.fault or not inputs or internals.stands_aside() or internals.obstacle(inputs):
+                return usual(*args, **kwargs)
+            trained = tuple(tensor.requires_grad for tensor in (*inputs, *self._parameters[network]))
+            checked = self._networks[network].setdefault((torch.is_grad_enabled(), trained), set())
+            kind = (network.training, *(tensor.shape for tensor in inputs))
+            if kind not in checked and len(checked) < _MOST_CHECKS:
+                checked.add(kind)
+                with self.standing_down_on_error():
+                    self.fault = self._check(network, args, kwargs)
+            if not self.fault:
+                with self._undone_on_error(network, inputs[0].device):
+                    return self.changed(usual, args, kwargs)
+            return usual(*args, **kwargs)
+
+        return call
+
+    @contextmanager
+    def _undone_on_error(self, network: nn.Module, device: torch.device) -> Iterator[None]:
+        """For a branch that no check has met. If the error is not the option's, the usual call raises it again."""
+        random = RandomState([device])
+        # Statistics and counters. A large buffer is a table or a mask, and too costly to copy at every call.
+        statistics = [buffer.data for buffer in network.buffers() if buffer.numel() <= _LARGE_BUFFER]
+        before = [statistic.clone() for statistic in statistics]
+        try:
+            yield
+        except (RuntimeError, TypeError) as error:
+            self.fault = f"it does not suit the model's code: {brief(error)}"
+            random.apply()
+            for statistic, value in zip(statistics, before, strict=True):
+                statistic.copy_(value)
+
+    def _check(self, network: nn.Module, args: tuple, kwargs: dict[str, object]) -> str | None:
+        forms = set()
+
+        def noting_forms(run: Callable[[Call, tuple, dict[str, object]], object]) -> Execute:
+            def execute(twin: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
+                output = run(twin, args, kwargs)
+                kept = [value for part in twin.modules() for value in vars(part).values()]
+                tensors = [t for t in tensors_in([output, _held_by(output), kept]) if t.layout == torch.strided]
+                forms.add(tuple(map(self.form_of, tensors)))
+                return output
+
+            return execute
+
+        comparison = Comparison(network, args, kwargs, noting_forms(self.unchanged))
+        comparison.is_rounded |= self.rounds
+        with isolate_rng(include_cuda=False), aside(comparison.device):
+            fault = _difference(comparison, noting_forms(self.changed))
+        if not fault and len(forms) > 1:
+            return f"it does not suit the model's code, which hands out activations {self.leak}"
+        return fault
+
+
+def _held_by(output: object) -> list[dict[str, object]]:
+    """By objects such as distributions. A cache of keys and values only goes back into the network."""
+    leaves = internals.tree_leaves(output)
+    return [attributes_of(leaf) for leaf in leaves if not isinstance(leaf, Tensor) and not hasattr(leaf, "update")]
+
+
+def _difference(comparison: Comparison, changed: Execute) -> str | None:
+    try:
+        found = comparison.mismatch(changed, other_draws=False)
+        if found and comparison.random:  # masks are drawn in memory order, and some kernels draw their own
+            comparison.dropout = False
+            found = comparison.mismatch(changed, other_draws=True)
+    except Uncheckable as reason:
+        return f"it cannot be checked, since {reason}"
+    except Failed as error:
+        return f"it failed: {error}"
+    except (torch.OutOfMemoryError, MemoryError):
+        return "it ran out of memory"
+    return found and f"it is wrong: {found}"

@@ -1,0 +1,112 @@
+"""`bf16` and `tf32`: fewer bits inside each network, for users who allow that. Everything outside stays in fp32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from lit_jit.jit.checks.copies import tensors_in
+from lit_jit.jit.compat.internals import tree_map_only
+from lit_jit.jit.tuning.options.base import CUDA, Need, Option
+from lit_jit.jit.tuning.options.networks import Call, NetworkOption, networks_in
+from lit_jit.kernels.hardware import has_bf16
+from lit_jit.tolerances import rounds_fp32
+
+
+def _has_fp32_matrices(module: nn.Module) -> bool:
+    weights = list(module.parameters())
+    is_plain = all(type(weight) is nn.Parameter and weight.dtype == torch.float32 for weight in weights)
+    return is_plain and any(weight.dim() > 1 for weight in weights)
+
+
+_NETWORK = Need(
+    lambda run: bool(networks_in(run.model, _has_fp32_matrices)),
+    "the LightningModule holds no network that has plain fp32 weights and is free of hooks",
+)
+_FP32 = Need(lambda run: run.trainer.precision == "32-true", "the Trainer does not run in fp32")
+
+
+class _FewerBits(NetworkOption):
+    rounds = True
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer, networks_in(trainer.lightning_module, _has_fp32_matrices))
+        self._device_type = trainer.strategy.root_device.type
+        if trainer.precision != "32-true":
+            self.fault = _FP32.otherwise
+        elif not self._networks:
+            self.fault = _NETWORK.otherwise
+
+
+class Bf16(_FewerBits):
+    """Autocast around each network, whose outputs are widened again."""
+
+    leak = "in bf16"
+
+    def changed(self, call: Call, args: tuple, kwargs: dict[str, object]) -> object:
+        if torch.is_autocast_enabled(self._device_type):  # the step's own, or that of a network around this one
+            return call(*args, **kwargs)
+        with torch.autocast(self._device_type, torch.bfloat16):
+            output = call(*args, **kwargs)
+        # Rebuilding a container would lose any attribute that is no field of it.
+        needs_widening = any(tensor.dtype == torch.bfloat16 for tensor in tensors_in(output))
+        return tree_map_only(Tensor, _widened, output) if needs_widening else output
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+class Tf32(_FewerBits):
+    """The setting is the process's, and has to last through the backward pass. So it is put back after the batch."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self._usual = "highest"
+
+    @contextmanager
+    def applied(self, batch: object) -> Iterator[None]:
+        self._usual = torch.get_float32_matmul_precision()
+        try:
+            with super().applied(batch):
+                yield
+        finally:
+            torch.set_float32_matmul_precision(self._usual)
+
+    def changed(self, call: Call, args: tuple, kwargs: dict[str, object]) -> object:
+        torch.set_float32_matmul_precision("high")
+        return call(*args, **kwargs)
+
+    def unchanged(self, call: Call, args: tuple, kwargs: dict[str, object]) -> object:
+        torch.set_float32_matmul_precision(self._usual)
+        return call(*args, **kwargs)
+
+
+_HAS_BF16 = Need(lambda run: has_bf16(run.model.device), "the hardware has no bf16 of its own")
+_HAS_TF32 = Need(lambda run: torch.cuda.get_device_capability(run.model.device) >= (8, 0), "the GPU has no TF32")
+_TF32_OFF = Need(lambda run: not rounds_fp32(run.model.device), "TF32 is on already")
+
+BF16 = Option(
+    "bf16",
+    34,
+    (_FP32, _HAS_BF16, _NETWORK),
+    shortens=lambda shares: 0.6 * shares.products,
+    runtime=Bf16,
+    needs_permission=True,
+    in_evaluation=True,
+    in_compiled_step=False,
+    changes_graphs=True,
+)
+TF32 = Option(
+    "tf32",
+    32,
+    (_FP32, CUDA, _HAS_TF32, _TF32_OFF, _NETWORK),
+    shortens=lambda shares: 0.5 * (shares.matmul + shares.other_products),  # cuDNN's convolutions use it by default
+    runtime=Tf32,
+    needs_permission=True,
+    in_evaluation=True,
+    in_compiled_step=False,
+    changes_graphs=True,
+)
