@@ -139,6 +139,18 @@ def test_torchs_table_is_as_it_was_also_after_nesting_and_errors(onednn):
     assert not onednn.calls
 
 
+def test_two_users_of_one_operator_may_leave_in_any_order(onednn):
+    before = torch._C._dispatch_dump("aten::mm")
+    first = FastMatmul({})
+    with first.active(), onednn.active():
+        first.remove()
+        assert torch.ones(4, 4).mm(torch.ones(4, 4)).sum() == 64
+    assert torch.ones(4, 4).mm(torch.ones(4, 4)).sum() == 64
+    onednn.remove()
+    assert len(onednn.calls) == 1
+    assert torch._C._dispatch_dump("aten::mm") == before
+
+
 @pytest.mark.parametrize(("delay", "error", "is_chosen"), [(0.5, 0, True), (0.95, 0, False), (0.5, 0.01, False)])
 def test_onednn_is_chosen_where_it_is_clearly_faster_and_right(delay, error, is_chosen, monkeypatch):
     now = [0.0]
@@ -283,3 +295,13 @@ def test_pooling_is_torchs_with_ties_and_values_that_are_not_finite(seed, monkey
         pool = partial(F.max_pool2d, kernel_size=rng.choice([2, 3]), ceil_mode=rng.random() < 0.5, **settings)
         names += exactly_as_torchs(pooling.fast_pooling(), pool, images)
     assert "aten::contiguous" in names
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int64])
+def test_pooling_of_integers_is_torchs(dtype):
+    images = torch.randint(100, (1, 8, 192, 192), dtype=dtype)
+    kernels = pooling.fast_pooling()
+    with kernels.active():
+        pooled = F.max_pool2d(images, 2)
+    kernels.remove()
+    assert torch.equal(pooled, F.max_pool2d(images, 2))

@@ -5,7 +5,7 @@ On AMD's CPUs with AVX-512, MKL uses only half of each vector. For small matrice
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -74,12 +74,15 @@ class FastMatmul(Override):
 _OF_THE_PROCESS: dict[str, bool] = {}
 
 
-@contextmanager
-def fast_products(device: torch.device) -> Iterator[None]:
+def fast_products(device: torch.device) -> AbstractContextManager[None]:
     """For work that no resumed run has to repeat bit for bit, such as scoring."""
-    if device.type != "cpu" or not has_onednn() or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
+    if torch.compiler.is_compiling() or device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
+        return nullcontext()
+    return _with_the_choices_of_the_process() if has_onednn() else nullcontext()
+
+
+@contextmanager
+def _with_the_choices_of_the_process() -> Iterator[None]:
     kernels = FastMatmul(_OF_THE_PROCESS)
     try:
         with kernels.active():

@@ -223,19 +223,14 @@ class _Direction(torch.autograd.Function):
 @contextmanager
 def _modes_put_back(device: torch.device) -> Iterator[None]:
     """A graph that raises does not leave the `no_grad` and `autocast` blocks that it has entered."""
-    depth = _autocast_depth()
+    depth = internals.autocast_depth()
     try:
         is_on = torch.is_autocast_enabled(device.type)
         with torch.set_grad_enabled(torch.is_grad_enabled()), torch.autocast(device.type, enabled=is_on):
             yield
     finally:
-        for _ in range(_autocast_depth() - depth):
+        for _ in range(internals.autocast_depth() - depth):
             torch.autocast_decrement_nesting()
-
-
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -133,6 +133,17 @@ def copy_with_strides(tensor: Tensor) -> Tensor:
     return clone_preserve_strides(tensor)
 
 
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    """How often each has been changed in place. Inference mode does not count."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def autocast_depth() -> int:
+    """How many `autocast` blocks are open, those that switch it off too."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
 def storage_of(tensor: Tensor) -> int:
     """The same number for all tensors that share their memory."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)

@@ -16,7 +16,7 @@ from lit_jit.jit.compat.canary import check_compiling
 from lit_jit.jit.config import JitConfig, backend_name
 from lit_jit.jit.engine.base import Engine
 from lit_jit.jit.engine.coverage import CoverageMonitor
-from lit_jit.jit.engine.evaluation import TOO_SHORT, USUAL_BEST_GAIN, EvaluationBudget
+from lit_jit.jit.engine.evaluation import TOO_SHORT, EvaluationBudget
 from lit_jit.jit.measure.sizes import batches_left, varying_length
 from lit_jit.jit.report import headline
 from lit_jit.jit.runtime import step
@@ -77,7 +77,7 @@ class Compilation(Engine):
         self._install(trainer, pl_module)
         self._stage_is_new = True
         if any(isinstance(callback, KnowsTheRun) and callback.will_train() for callback in callbacks_of(trainer)):
-            self.evaluation = self.evaluation or EvaluationBudget(USUAL_BEST_GAIN)
+            self.evaluation = self.evaluation or EvaluationBudget()
         if self.evaluation:
             self.evaluation.start_stage()
 
@@ -158,6 +158,8 @@ class Compilation(Engine):
 
     def _rests(self, trainer: Trainer) -> bool:
         if trainer.training or self.evaluation is None or self.evaluation.is_repaid:
+            return False
+        if torch.are_deterministic_algorithms_enabled():  # the clock must not decide how results round
             return False
         self.tracker.is_resting = True
         self.tracker.note(TOO_SHORT)

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lit_jit.jit.measure.sizes import batches_left
 
 TOO_SHORT = "Evaluation runs eagerly while it is too short to repay a compile."
-USUAL_BEST_GAIN = 0.25  # as a share of the time
+_BEST_GAIN = 0.25  # as a share of the time
 _LEAST_SECONDS = 10  # for a compile
 _FORWARD_SHARE = 0.5  # of the time that compiling for training took
 clock = time.perf_counter
@@ -17,9 +17,8 @@ clock = time.perf_counter
 class EvaluationBudget:
     """Times eager evaluation batches, and foretells from them how much evaluation is still to come."""
 
-    def __init__(self, best_gain: float) -> None:
+    def __init__(self) -> None:
         self.is_repaid = False
-        self._best_gain = best_gain
         self._start = 0.0
         self._in_fit = 0.0  # seconds
         self._training_batches = 0
@@ -46,7 +45,7 @@ class EvaluationBudget:
         if trainer.state.fn == "fit":
             self._in_fit += seconds
             to_come += self._in_fit / max(self._training_batches, 1) * batches_left(trainer)
-        self.is_repaid = self._best_gain * to_come >= max(_LEAST_SECONDS, _FORWARD_SHARE * compile_seconds)
+        self.is_repaid = _BEST_GAIN * to_come >= max(_LEAST_SECONDS, _FORWARD_SHARE * compile_seconds)
 
     def _left_in_stage(self, trainer: Trainer) -> float:
         """A loader with no length is taken to be half over."""

@@ -292,7 +292,7 @@ class Tuner(Engine):
         self._runner.choices = dict(choice.choices or {})
         self._runner.may_measure = choice.choices is None
         if self._named is None:
-            self._runner.compilation.evaluation = EvaluationBudget(best_gain=1 - 1 / (choice.speedup or 1.0))
+            self._runner.compilation.evaluation = EvaluationBudget()
         self._report.plan = choice.plan
         self._report.speedup = choice.speedup
 

@@ -1,5 +1,6 @@
 """Fewer bits are used only with permission, and only inside a network."""
 
+import copy
 import logging
 
 import pytest
@@ -102,12 +103,78 @@ def test_code_that_cannot_take_bf16_loses_no_step(finish, reason):
 
 
 def test_a_later_branch_that_cannot_take_bf16_is_undone():
+    def finish(network, x):
+        network.queue += 1
+        network.count += 1
+        return scatters(network, x) if network.calls > 2 else x
+
     def build():
-        return Watches(Network(lambda network, x: scatters(network, x) if network.calls > 2 else x))
+        network = Network(finish)
+        network.register_buffer("queue", torch.zeros(20_000))
+        network.count = 0
+        return Watches(network)
 
     with pytest.warns(UserWarning, match="runs without 'bf16', since it does not suit"):
         module = train(JitTransform(tune="bf16"), build=build, shape=VECTORS, batches=5)
-    assert module.model.calls == 5
+    assert module.model.calls == module.model.count == module.model.queue[0] == 5
+
+
+class Fills(nn.Linear):
+    def forward(self, x, features):
+        features.append(super().forward(x))
+        return x
+
+
+class Doubles(nn.Linear):
+    def forward(self, x, features):
+        return super().forward(x.mul_(2))
+
+
+class ReturnsBoth(nn.Linear):
+    def forward(self, x, features):
+        hidden = super().forward(x)
+        return super().forward(hidden), hidden
+
+
+class Inspects(Task):
+    def training_step(self, batch, batch_idx):
+        features = []
+        outputs = self.model(batch.clone(), features)
+        if isinstance(outputs, tuple):
+            outputs[1].register_hook(torch.neg)
+        return sum(tensor.square().mean() for tensor in (outputs[0], *features))
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [(Fills, "hands out activations"), (Doubles, "input in place"), (ReturnsBoth, "gradient of one output by another")],
+)
+def test_bf16_is_dropped_where_the_step_would_notice(kind, reason):
+    options = {"build": lambda: Inspects(kind(8, 8)), "shape": VECTORS, "batches": 3}
+    with pytest.warns(UserWarning, match=f"runs without 'bf16'.*{reason}"):
+        module = train(JitTransform(tune="bf16"), **options)
+    assert_same_state(module, train(**options), 0)
+
+
+def test_the_steps_own_autocast_block_decides():
+    class Insists(Task):
+        def training_step(self, batch, batch_idx):
+            with torch.autocast("cpu", enabled=False):
+                return super().training_step(batch, batch_idx)
+
+    options = {"build": lambda: Insists(stack()), "shape": VECTORS, "batches": 3}
+    assert_same_state(train(JitTransform(tune="bf16"), **options), train(**options), 0)
+
+
+def test_a_copy_that_a_step_makes_runs_its_own_weights():
+    class Copies(Task):
+        def training_step(self, batch, batch_idx):
+            vars(self).setdefault("teacher", copy.deepcopy(self.model))
+            return self.model(batch)[0].sum()
+
+    options = {"build": lambda: Copies(nn.LSTM(8, 8)), "shape": VECTORS, "batches": 3}
+    outputs = [train(*extra, **options).teacher(torch.ones(VECTORS)) for extra in ([JitTransform(tune="bf16")], [])]
+    torch.testing.assert_close(*outputs, atol=0, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore:JitTransform.*(no graph|runs eagerly where)")
@@ -181,5 +248,7 @@ def test_tf32_lasts_through_the_backward_pass_and_no_longer():
         def on_after_backward(self):
             seen.append(torch.get_float32_matmul_precision())
 
+    before = torch.backends.mkldnn.matmul.fp32_precision
     train(JitTransform(tune="tf32"), build=lambda: Looks(stack()), shape=VECTORS, batches=2)
     assert seen == ["highest", "high", "highest", "high", "highest"]
+    assert torch.backends.mkldnn.matmul.fp32_precision == before

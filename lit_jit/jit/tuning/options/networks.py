@@ -40,6 +40,20 @@ def _is_watched(module: nn.Module) -> bool:
     return is_special or is_shared or internals.has_hooks(module)
 
 
+class _Entry:
+    """A network's `_compiled_call_impl`."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        # Some modules copy this attribute along. It becomes None, or the copy would run the original's weights.
+        return type(None), ()
+
+
 class NetworkOption(RuntimeOption):
     """Changes each network's calls, once a check on copies has passed for inputs of that shape.
 
@@ -55,6 +69,8 @@ class NetworkOption(RuntimeOption):
         super().__init__(trainer)
         # What has been checked, for each network and each pattern of tensors that need gradients.
         self._networks = {network: dict[tuple, set[tuple]]() for network in networks}
+        self._parts = {network: list(network.modules()) for network in networks}
+        self._written = {network: set[str]() for network in networks}  # the names of buffers that a check saw change
         self._parameters = {network: list(network.parameters()) for network in networks}
 
     def changed(self, call: Call, args: tuple, kwargs: dict[str, object]) -> object:
@@ -76,7 +92,7 @@ class NetworkOption(RuntimeOption):
     def applied(self, batch: object) -> Iterator[None]:
         with ExitStack() as stack:
             for network in self._networks:
-                stack.enter_context(replaced(network, "_compiled_call_impl", self._entry(network)))
+                stack.enter_context(replaced(network, "_compiled_call_impl", _Entry(self._entry(network))))
             yield
 
     def _entry(self, network: nn.Module) -> Call:
@@ -104,9 +120,11 @@ class NetworkOption(RuntimeOption):
     def _undone_on_error(self, network: nn.Module, device: torch.device) -> Iterator[None]:
         """For a branch that no check has met. If the error is not the option's, the usual call raises it again."""
         random = RandomState([device])
-        # Statistics and counters. A large buffer is a table or a mask, and too costly to copy at every call.
-        statistics = [buffer.data for buffer in network.buffers() if buffer.numel() <= _LARGE_BUFFER]
+        # Most large buffers are tables or masks, and too costly to copy at every call.
+        written = self._written[network]
+        statistics = [b.data for name, b in network.named_buffers() if b.numel() <= _LARGE_BUFFER or name in written]
         before = [statistic.clone() for statistic in statistics]
+        attributes = [(vars(part), vars(part).copy()) for part in self._parts[network]]
         try:
             yield
         except (RuntimeError, TypeError) as error:
@@ -114,15 +132,27 @@ class NetworkOption(RuntimeOption):
             random.apply()
             for statistic, value in zip(statistics, before, strict=True):
                 statistic.copy_(value)
+            for current, earlier in attributes:
+                current.update(earlier)
 
     def _check(self, network: nn.Module, args: tuple, kwargs: dict[str, object]) -> str | None:
         forms = set()
 
         def noting_forms(run: Callable[[Call, tuple, dict[str, object]], object]) -> Execute:
             def execute(twin: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
+                inputs = tensors_in([args, kwargs])
+                versions = internals.versions_of(inputs)
+                buffers = dict(twin.named_buffers())
+                buffer_versions = internals.versions_of(buffers.values())
                 output = run(twin, args, kwargs)
+                if internals.versions_of(inputs) != versions:
+                    raise Uncheckable("the network changes its input in place, which a failed call could not undo")
+                changes = zip(buffers, buffer_versions, internals.versions_of(buffers.values()), strict=True)
+                self._written[network].update(name for name, before, after in changes if before != after)
                 kept = [value for part in twin.modules() for value in vars(part).values()]
-                tensors = [t for t in tensors_in([output, _held_by(output), kept]) if t.layout == torch.strided]
+                tensors = [
+                    t for t in tensors_in([output, _held_by(output), kept, args, kwargs]) if t.layout == torch.strided
+                ]
                 forms.add(tuple(map(self.form_of, tensors)))
                 return output
 

@@ -1,4 +1,4 @@
-"""`bf16` and `tf32`: fewer bits inside each network, for users who allow that. Everything outside stays in fp32."""
+"""`bf16` and `tf32`: fewer bits in a network's products, with permission. Its weights and outputs stay fp32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +8,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lit_jit.jit.checks.copies import tensors_in
-from lit_jit.jit.compat.internals import tree_map_only
+from lit_jit.jit.compat.internals import autocast_depth, tree_map_only
+from lit_jit.jit.measure.user_code import read_user_code
 from lit_jit.jit.tuning.options.base import CUDA, Need, Option
 from lit_jit.jit.tuning.options.networks import Call, NetworkOption, networks_in
 from lit_jit.kernels.hardware import has_bf16
+from lit_jit.lightning_internals import callbacks_of
 from lit_jit.tolerances import rounds_fp32
 
 
@@ -45,14 +47,24 @@ class Bf16(_FewerBits):
 
     leak = "in bf16"
 
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self._takes_gradients_at = read_user_code(trainer.lightning_module, callbacks_of(trainer)).takes_gradients_at
+
+    def takes(self, tensor: Tensor) -> bool:
+        """An autocast block of the step's own decides, also one that switches it off."""
+        return not autocast_depth()
+
     def changed(self, call: Call, args: tuple, kwargs: dict[str, object]) -> object:
-        if torch.is_autocast_enabled(self._device_type):  # the step's own, or that of a network around this one
-            return call(*args, **kwargs)
         with torch.autocast(self._device_type, torch.bfloat16):
             output = call(*args, **kwargs)
-        # Rebuilding a container would lose any attribute that is no field of it.
-        needs_widening = any(tensor.dtype == torch.bfloat16 for tensor in tensors_in(output))
-        return tree_map_only(Tensor, _widened, output) if needs_widening else output
+        tensors = tensors_in(output)
+        if all(tensor.dtype != torch.bfloat16 for tensor in tensors):
+            return output  # rebuilding a container would lose any attribute that is no field of it
+        # No other output depends on a widened one.
+        if self._takes_gradients_at and sum(tensor.requires_grad for tensor in tensors) > 1:
+            raise RuntimeError(f"{self._takes_gradients_at} may take the gradient of one output by another")
+        return tree_map_only(Tensor, _widened, output)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -69,11 +81,15 @@ class Tf32(_FewerBits):
     @contextmanager
     def applied(self, batch: object) -> Iterator[None]:
         self._usual = torch.get_float32_matmul_precision()
+        backends = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+        settings = [backend.fp32_precision for backend in backends]
         try:
             with super().applied(batch):
                 yield
         finally:
             torch.set_float32_matmul_precision(self._usual)
+            for backend, setting in zip(backends, settings, strict=True):
+                backend.fp32_precision = setting
 
     def changed(self, call: Call, args: tuple, kwargs: dict[str, object]) -> object:
         torch.set_float32_matmul_precision("high")
