@@ -230,6 +230,7 @@ class PackingCheck:
         self.support = self._by_length[length]
         return self.support.why_not
 
+    @torch.compiler.disable  # a compiled step must not trace the probe
     def check_batch(self, model: PreTrainedModel, batch: Batch) -> None:
         check_origin(batch)
         if is_packed(batch):
