@@ -36,6 +36,7 @@ class PlanRunner:
         self._rank = rank
         self._compilations: dict[Plan, Compilation] = {}
         self._runtimes: dict[Option, RuntimeOption] = {}
+        self._faults: dict[Option, str] = {}  # of earlier calls of the Trainer
         self._batch = ExitStack()
         self._extras_before = (0.0, 0, 0)
         self._disturbed = False
@@ -98,6 +99,7 @@ class PlanRunner:
             self._runtimes[option] = RuntimeOption(trainer)  # it holds the fault if building raises
             with self._runtimes[option].standing_down_on_error():
                 self._runtimes[option] = build(trainer)
+            self._runtimes[option].fault = self._faults.get(option) or self._runtimes[option].fault
         runtime = self._runtimes[option]
         if option.makes_choices:
             runtime.choices = self.choices.setdefault(option.name, {})
@@ -159,6 +161,7 @@ class PlanRunner:
         """Hands the optimizer back, and keeps neither it nor the model."""
         for runtime in self._runtimes.values():
             runtime.leave()
+        self._faults |= self.runtime_faults() if self._mode is Mode.CHOSEN else {}
         self._runtimes = {}
         for compilation in (*self._compilations.values(), self.fixed_defaults):
             compilation.let_go()

@@ -7,13 +7,15 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.distributions import Independent, Normal
+from torch.utils.checkpoint import checkpoint
 
 from lit_jit import JitConfig, JitTransform
 from lit_jit.jit.measure.profile import Shares
 from lit_jit.tolerances import distance
 from tests.helpers import assert_same_state, full
 from tests.jit.tuning.script import train, tuned
-from tests.jit.zoo import CHEAP, VECTORS, Task, fit_zoo, own_warnings, stack
+from tests.jit.zoo import CHEAP, VECTORS, Task, fit_zoo, loader, own_warnings, stack
 
 NO_COMPILER = {"use_torch": False, "torch_kwargs": {}}
 
@@ -52,7 +54,7 @@ class Watches(Task):
     def training_step(self, batch, batch_idx):
         assert not torch.is_autocast_enabled("cpu")
         output = self.model(batch)
-        output = getattr(output, "loc", output)
+        output = output if isinstance(output, torch.Tensor) else output.mean
         assert output.dtype == torch.float32
         return (output - 1).square().mean()
 
@@ -91,7 +93,8 @@ def loses_digits(network, x):
         (scatters, "it failed: .*index_add"),
         (lambda network, x: torch.from_numpy(x.detach().numpy()) + x, "it failed: .*BFloat16"),
         (keeps, "hands out activations in bf16"),
-        (lambda network, x: torch.distributions.Normal(x, 1.0), "hands out activations in bf16"),
+        (lambda network, x: Normal(x, 1.0), "hands out activations in bf16"),
+        (lambda network, x: Independent(Normal(x, 1.0), 1), "hands out activations in bf16"),
         (loses_digits, "it is wrong: output"),
     ],
 )
@@ -102,11 +105,12 @@ def test_code_that_cannot_take_bf16_loses_no_step(finish, reason):
     assert_same_state(module, train(**options), 0)
 
 
-def test_a_later_branch_that_cannot_take_bf16_is_undone():
+@pytest.mark.parametrize("later", [scatters, keeps, lambda network, x: Normal(x, 1.0)])
+def test_a_later_branch_that_cannot_take_bf16_is_undone(later):
     def finish(network, x):
         network.queue += 1
         network.count += 1
-        return scatters(network, x) if network.calls > 2 else x
+        return later(network, x) if network.calls > 2 else x
 
     def build():
         network = Network(finish)
@@ -117,6 +121,7 @@ def test_a_later_branch_that_cannot_take_bf16_is_undone():
     with pytest.warns(UserWarning, match="runs without 'bf16', since it does not suit"):
         module = train(JitTransform(tune="bf16"), build=build, shape=VECTORS, batches=5)
     assert module.model.calls == module.model.count == module.model.queue[0] == 5
+    assert getattr(module.model, "features", torch.ones(1)).dtype == torch.float32
 
 
 class Fills(nn.Linear):
@@ -154,6 +159,60 @@ def test_bf16_is_dropped_where_the_step_would_notice(kind, reason):
     with pytest.warns(UserWarning, match=f"runs without 'bf16'.*{reason}"):
         module = train(JitTransform(tune="bf16"), **options)
     assert_same_state(module, train(**options), 0)
+
+
+@pytest.mark.filterwarnings("ignore:JitTransform. the plan runs without")
+@pytest.mark.parametrize("finish", [lambda network, x: x, keeps])
+def test_a_checkpoint_repeats_a_call_as_it_ran(finish):
+    class Recomputes(Task):
+        def training_step(self, batch, batch_idx):
+            return self.model[1](checkpoint(self.model[0], batch, use_reentrant=False)).square().mean()
+
+    options = {"build": lambda: Recomputes(nn.ModuleList([nn.Linear(8, 8), Network(finish)])), "batches": 3}
+    runs = [train(*extra, shape=VECTORS, **options) for extra in ([JitTransform(tune="bf16")], [])]
+    assert 0 < distance(*map(weights, runs)) < 1e-2
+
+
+def test_a_hook_that_the_step_adds_sees_one_call_in_fp32():
+    class Hooks(Task):
+        def training_step(self, batch, batch_idx):
+            seen = []
+            with self.model[0].register_forward_hook(lambda module, inputs, output: seen.append(output)):
+                self.model(batch)
+            assert [tensor.dtype for tensor in seen] == [torch.float32]
+            return seen[0].square().mean()
+
+    options = {"build": lambda: Hooks(stack()), "shape": VECTORS, "batches": 3}
+    assert_same_state(train(JitTransform(tune="bf16"), **options), train(**options), 0)
+
+
+def test_trouble_in_evaluation_costs_training_nothing_and_a_dropped_option_stays_dropped():
+    inside = []
+
+    def finish(network, x):
+        inside.append(x.dtype)
+        return x if network.training == is_fit_for_training else scatters(network, x)
+
+    options = {"build": lambda: Watches(Network(finish)), "shape": VECTORS, "batches": 2}
+    is_fit_for_training = True
+    with own_warnings() as warnings:
+        train(JitTransform(tune="bf16"), validate=True, max_epochs=2, **options)
+    assert not warnings
+    assert inside[-3:] == [torch.bfloat16, torch.bfloat16, torch.float32]
+    is_fit_for_training = False
+    with pytest.warns(UserWarning, match="runs without 'bf16'.*in Network"):
+        module = train(JitTransform(tune="bf16"), **options)
+    module.trainer.validate(module, loader([VECTORS]), verbose=False)
+    assert inside[-1] == torch.float32
+
+
+def test_a_step_that_bypasses_forward_is_told_so():
+    class Bypasses(Task):
+        def training_step(self, batch, batch_idx):
+            return self.model.forward(batch).sum()
+
+    with pytest.warns(UserWarning, match="runs without 'bf16', since the step calls no network through its forward"):
+        train(JitTransform(tune="bf16"), build=lambda: Bypasses(stack()), shape=VECTORS, batches=2)
 
 
 def test_the_steps_own_autocast_block_decides():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 
 import torch
 from lightning.pytorch import Trainer
@@ -21,6 +22,7 @@ Call = Callable[..., object]
 
 _MOST_CHECKS = 4  # of one network, where the inputs' size keeps changing
 _LARGE_BUFFER = 10_000
+_DEEPEST = 4  # objects inside objects
 
 
 def networks_in(parent: nn.Module, suits: Callable[[nn.Module], bool]) -> list[nn.Module]:
@@ -60,6 +62,7 @@ class NetworkOption(RuntimeOption):
     Attributes:
         rounds: Whether it is checked at the tolerance of 16 bits.
         leak: What to say of a network whose activations show the change outside.
+        was_changed: For each network, whether its latest call was.
     """
 
     rounds = False
@@ -69,6 +72,9 @@ class NetworkOption(RuntimeOption):
         super().__init__(trainer)
         # What has been checked, for each network and each pattern of tensors that need gradients.
         self._networks = {network: dict[tuple, set[tuple]]() for network in networks}
+        self.was_changed: dict[nn.Module, bool] = {}
+        self._trainer = trainer
+        self._serves_evaluation = True
         self._parts = {network: list(network.modules()) for network in networks}
         self._written = {network: set[str]() for network in networks}  # the names of buffers that a check saw change
         self._parameters = {network: list(network.parameters()) for network in networks}
@@ -79,6 +85,9 @@ class NetworkOption(RuntimeOption):
     def unchanged(self, call: Call, args: tuple, kwargs: dict[str, object]) -> object:
         """The reference of a check. It may raise `Uncheckable`."""
         return call(*args, **kwargs)
+
+    def inspect(self, parts: list[nn.Module], results: object) -> None:
+        """After each changed call, with its output and arguments. A RuntimeError has the call undone."""
 
     def takes(self, tensor: Tensor) -> bool:
         """A call with no such input stays as it is."""
@@ -99,22 +108,43 @@ class NetworkOption(RuntimeOption):
         usual = network._compiled_call_impl or network._call_impl  # noqa: SLF001
 
         def call(*args: object, **kwargs: object) -> object:
+            if internals.in_backward():  # an activation checkpoint must repeat the call as it ran
+                return self.changed(usual, args, kwargs) if self.was_changed.get(network) else usual(*args, **kwargs)
+            self.was_changed[network] = False
             inputs = [tensor for tensor in tensors_in([args, kwargs]) if self.takes(tensor)]
-            if self.fault or not inputs or internals.stands_aside() or internals.obstacle(inputs):
-                return usual(*args, **kwargs)
-            trained = tuple(tensor.requires_grad for tensor in (*inputs, *self._parameters[network]))
-            checked = self._networks[network].setdefault((torch.is_grad_enabled(), trained), set())
-            kind = (network.training, *(tensor.shape for tensor in inputs))
-            if kind not in checked and len(checked) < _MOST_CHECKS:
-                checked.add(kind)
-                with self.standing_down_on_error():
-                    self.fault = self._check(network, args, kwargs)
-            if not self.fault:
+            if self._may_change(network, inputs, args, kwargs):
                 with self._undone_on_error(network, inputs[0].device):
-                    return self.changed(usual, args, kwargs)
+                    output = self.changed(usual, args, kwargs)
+                    self.inspect(self._parts[network], [output, args, kwargs])
+                    self.was_changed[network] = True
+                    return output
             return usual(*args, **kwargs)
 
         return call
+
+    def _may_change(self, network: nn.Module, inputs: list[Tensor], args: tuple, kwargs: dict[str, object]) -> bool:
+        if self._has_stood_down() or not inputs or internals.stands_aside() or internals.obstacle(inputs):
+            return False
+        if any(map(internals.has_hooks, self._parts[network])):  # added since, and they would see the change
+            return False
+        trained = tuple(tensor.requires_grad for tensor in (*inputs, *self._parameters[network]))
+        checked = self._networks[network].setdefault((torch.is_grad_enabled(), trained), set())
+        kind = (network.training, *(tensor.shape for tensor in inputs))
+        if kind not in checked and len(checked) < _MOST_CHECKS:
+            checked.add(kind)
+            with self.standing_down_on_error():
+                self._stand_down(network, self._check(network, args, kwargs))
+        return not self._has_stood_down()
+
+    def _stand_down(self, network: nn.Module, reason: str | None) -> None:
+        """Evaluation takes other paths, such as torch's fused encoder layer. Trouble there costs training nothing."""
+        if reason and self._trainer.training:
+            self.fault = f"{reason} (in {type(network).__name__})"
+        elif reason:
+            self._serves_evaluation = False
+
+    def _has_stood_down(self) -> bool:
+        return bool(self.fault) or not (self._trainer.training or self._serves_evaluation)
 
     @contextmanager
     def _undone_on_error(self, network: nn.Module, device: torch.device) -> Iterator[None]:
@@ -128,7 +158,7 @@ class NetworkOption(RuntimeOption):
         try:
             yield
         except (RuntimeError, TypeError) as error:
-            self.fault = f"it does not suit the model's code: {brief(error)}"
+            self._stand_down(network, f"it does not suit the model's code: {brief(error)}")
             random.apply()
             for statistic, value in zip(statistics, before, strict=True):
                 statistic.copy_(value)
@@ -150,9 +180,7 @@ class NetworkOption(RuntimeOption):
                 changes = zip(buffers, buffer_versions, internals.versions_of(buffers.values()), strict=True)
                 self._written[network].update(name for name, before, after in changes if before != after)
                 kept = [value for part in twin.modules() for value in vars(part).values()]
-                tensors = [
-                    t for t in tensors_in([output, _held_by(output), kept, args, kwargs]) if t.layout == torch.strided
-                ]
+                tensors = [t for t in reachable([output, args, kwargs]) + tensors_in(kept) if t.layout == torch.strided]
                 forms.add(tuple(map(self.form_of, tensors)))
                 return output
 
@@ -167,10 +195,19 @@ class NetworkOption(RuntimeOption):
         return fault
 
 
-def _held_by(output: object) -> list[dict[str, object]]:
-    """By objects such as distributions. A cache of keys and values only goes back into the network."""
-    leaves = internals.tree_leaves(output)
-    return [attributes_of(leaf) for leaf in leaves if not isinstance(leaf, Tensor) and not hasattr(leaf, "update")]
+def reachable(tree: object, depth: int = _DEEPEST) -> list[Tensor]:
+    """Also inside objects such as distributions. A cache of keys and values only goes back into the network."""
+    found = []
+    for leaf in internals.tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif depth and not isinstance(leaf, nn.Module | type | ModuleType) and not _is_cache(leaf):
+            found += reachable(attributes_of(leaf), depth - 1)
+    return found
+
+
+def _is_cache(value: object) -> bool:
+    return hasattr(value, "update") and not hasattr(value, "keys")
 
 
 def _difference(comparison: Comparison, changed: Execute) -> str | None:

@@ -11,7 +11,7 @@ from lit_jit.jit.checks.copies import tensors_in
 from lit_jit.jit.compat.internals import autocast_depth, tree_map_only
 from lit_jit.jit.measure.user_code import read_user_code
 from lit_jit.jit.tuning.options.base import CUDA, Need, Option
-from lit_jit.jit.tuning.options.networks import Call, NetworkOption, networks_in
+from lit_jit.jit.tuning.options.networks import Call, NetworkOption, networks_in, reachable
 from lit_jit.kernels.hardware import has_bf16
 from lit_jit.lightning_internals import callbacks_of
 from lit_jit.tolerances import rounds_fp32
@@ -41,6 +41,10 @@ class _FewerBits(NetworkOption):
         elif not self._networks:
             self.fault = _NETWORK.otherwise
 
+    def watch(self, is_batch_over: bool) -> None:
+        if is_batch_over and self._trainer.training and not self.was_changed:
+            self.fault = self.fault or "the step calls no network through its forward"
+
 
 class Bf16(_FewerBits):
     """Autocast around each network, whose outputs are widened again."""
@@ -65,6 +69,12 @@ class Bf16(_FewerBits):
         if self._takes_gradients_at and sum(tensor.requires_grad for tensor in tensors) > 1:
             raise RuntimeError(f"{self._takes_gradients_at} may take the gradient of one output by another")
         return tree_map_only(Tensor, _widened, output)
+
+    def inspect(self, parts: list[nn.Module], results: object) -> None:
+        """A branch that no check has met may let some out."""
+        kept = (value for part in parts for value in vars(part).values() if isinstance(value, Tensor))
+        if any(tensor.dtype == torch.bfloat16 for tensor in (*reachable(results), *kept)):
+            raise RuntimeError("an activation would leave the network in bf16")
 
 
 def _widened(tensor: Tensor) -> Tensor:
