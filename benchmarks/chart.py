@@ -7,6 +7,7 @@ _CALLBACK_COLOURS = {
     "torch.compile": "#888888",
     "JitTransform": "#8fb8dc",
     "tune=True": "#1f6fb2",
+    "tune=True, bf16": "#0b3557",
 }
 
 

@@ -23,6 +23,8 @@ import lightning as L
 import torch
 
 _LEAST_STEPS = 3  # in a turn
+_ENDLESS = 10**6
+_PAUSE = Ellipsis
 
 
 class Baton:
@@ -45,21 +47,32 @@ class Turns(L.Callback):
     def __init__(self, baton: Baton) -> None:
         self.is_warm: Callable[[L.Trainer], bool] = lambda trainer: trainer.global_step >= 8
         self.details: Callable[[], dict] = dict  # what the contender has to say once it is warm
+        self.stretch: int | None = None  # steps after which the warm-up pauses
         self._baton = baton
         self._seconds: list[float] = []
+        self._built = time.perf_counter()
+        self._set_up = 0.0
         self._step_start: float | None = None
 
     def on_train_batch_start(self, trainer: L.Trainer, module: L.LightningModule, *args: object) -> None:
         if module.device.type != "cpu":
             torch.accelerator.synchronize()
-        if self._step_start is not None:
+        if self._step_start is None:
+            self._set_up = time.perf_counter() - self._built
+        else:
             self._seconds.append(time.perf_counter() - self._step_start)
         if self._baton.turn_length is None:
-            if self.is_warm(trainer):
-                self._hand_over({"warm_up": self._seconds} | self.details())
+            self._warm_up(trainer)
         elif len(self._seconds) >= _LEAST_STEPS and sum(self._seconds) >= self._baton.turn_length:
             self._hand_over(statistics.median(self._seconds[1:]))  # the first step finds the caches cold
         self._step_start = time.perf_counter()
+
+    def _warm_up(self, trainer: L.Trainer) -> None:
+        if self.is_warm(trainer):
+            trainer.fit_loop.epoch_loop.max_steps = _ENDLESS
+            self._hand_over({"set_up": self._set_up, "warm_up": self._seconds} | self.details())
+        elif self.stretch and self._seconds and len(self._seconds) % self.stretch == 0:
+            self._baton.pass_on(_PAUSE)
 
     def _hand_over(self, result: object) -> None:
         if not self._baton.pass_on(result):
@@ -107,7 +120,13 @@ class Arena:
             self.remove(name)
         self._scratch.cleanup()
 
-    def add(self, name: str, train: Callable[[Baton], dict | None], cache: str | None = None) -> dict:
+    def add(
+        self,
+        name: str,
+        train: Callable[[Baton], dict | None],
+        cache: str | None = None,
+        in_pauses: Callable[[], object] = dict,
+    ) -> dict:
         """Lets it warm up alone. Its caches start empty, unless an earlier contender had the same `cache`."""
         ours, theirs = self._context.Pipe()
         scratch = Path(self._scratch.name, re.sub(r"\W", "_", cache or name))
@@ -115,15 +134,21 @@ class Arena:
         process.start()
         theirs.close()
         self._live[name] = (process, ours)
-        self._details[name] = self._receive(name)
-        return self._details[name]
+        while (message := self._receive(name)) is _PAUSE:
+            in_pauses()
+            ours.send(None)
+        self._details[name] = message
+        return message
+
+    def take_turn(self, name: str, seconds: float) -> float:
+        self._live[name][1].send(seconds)
+        return self._receive(name)
 
     def take_turns(self, rounds: int, seconds: float) -> dict[str, Result]:
         results = {name: Result(self._details[name]) for name in self._live}
         for number in range(rounds):
             for name in list(self._live)[:: -1 if number % 2 else 1]:
-                self._live[name][1].send(seconds)
-                results[name].turns.append(self._receive(name))
+                results[name].turns.append(self.take_turn(name, seconds))
         return results
 
     def finish(self, name: str) -> dict:
@@ -175,7 +200,7 @@ def endless_trainer(*callbacks: L.Callback, **options: object) -> L.Trainer:
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    return L.Trainer(callbacks=list(callbacks), **{"max_steps": 10**6, "devices": 1} | quiet | options)
+    return L.Trainer(callbacks=list(callbacks), **{"max_steps": _ENDLESS, "devices": 1} | quiet | options)
 
 
 class Repeated(torch.utils.data.IterableDataset):

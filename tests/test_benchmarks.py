@@ -103,18 +103,17 @@ def test_the_packed_peer_has_the_loss_of_the_separate_examples(tmp_path, monkeyp
 
 def test_turns_are_compared_in_pairs_so_that_drift_cancels(tmp_path):
     drift = [2.0, 4.0, 8.0]
-    speeds = {"eager": 1, "eager + heap kept": 1.25, "hand-tuned": 2, "tune=True": 4}
+    speeds = {"eager": 1, "hand-tuned": 2, "tune=True": 4}
     results = {name: Result({}, [seconds / speed for seconds in drift]) for name, speed in speeds.items()}
     results["tune=True"].turns[2] = 30  # this turn was disturbed
-    results["tune=True"].details = {
-        "warm_up": [4, 34],
-        "report": {"plan": "blocks", "trials": [{"compile_seconds": 30}]},
-    }
-    found = callback.figures(results)
+    results["eager"].details = {"set_up": 3, "warm_up": [6]}
+    results["tune=True"].details = {"set_up": 4, "warm_up": [4, 36], "eager_beside": [3, 5]}
+    found = callback.figures(results, steps=100)
     tuned = found["tune=True"]
     assert tuned["speedup"] == 4 and tuned["over"]["hand-tuned"] == 2
-    assert tuned["gains"] == {"heap": 1.25, "optimizer": 1.6, "layout": 1, "compiler": 2}
-    assert tuned["break_even_step"] == 12  # 30 s behind after two steps, and then 3 s saved by each
+    assert tuned["break_even_step"] == 12  # 11 of eager's steps against 4 after two, and then each saves 0.75
+    assert tuned["whole_time"] == pytest.approx((11 + 98 / 4) / (4 + 98))
+    assert callback.figures(results, steps=11)["tune=True"]["break_even_step"] is None
     models = {"a": found, "b": {"eager": {"speedup": 1}, "tune=True": {"speedup": 16}}}
     means = callback.geometric_means(models)
     assert means == pytest.approx({"eager": 1, "tune=True": 8})
