@@ -67,6 +67,23 @@ def test_a_relu_saves_no_mask_on_a_cpu():
     assert transform.report.graphs == 1 and saved == {torch.float32}
 
 
+def test_a_convolutions_backward_keeps_its_layout():
+    layouts = []
+
+    def note(keys, gradient, images, *rest):
+        layouts.append(images.is_contiguous(memory_format=torch.channels_last))
+        return original.call_boxed(keys, gradient, images, *rest)
+
+    original = torch.library.get_kernel("aten::convolution_backward", "CPU")
+    images = torch.randn(2, 4, 6, 6).to(memory_format=torch.channels_last)
+    transform = JitTransform(JitConfig("", on_error="raise"))
+    module = Task(nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.Tanh()))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("convolution_backward", note, "CPU", with_keyset=True)
+        trainer(callbacks=[transform]).fit(module, torch.utils.data.DataLoader([images] * 2, batch_size=None))
+    assert transform.report.compiled_steps == 2 and layouts and all(layouts)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(torch.ones(6, *VECTORS))

@@ -1,8 +1,14 @@
-"""Steers inductor past two kinds of slow code on a CPU, and past a slow start.
+"""Steers inductor past slow code on a CPU, and past a slow start.
 
 For a ReLU it would save `output <= 0`, which takes one byte a value. But its vector code for storing and loading
 booleans can take ten times as long as a whole batch norm. So the output is saved, as in eager, and the backward pass
 compares it. We know of no upstream report. Remove this once the benchmark's ResNet is as fast without it.
+
+It would compute a tanh again in the backward pass, at half of eager's speed. So that output is saved too, as in eager.
+
+torch 2.13 gives a convolution's backward pass its input in the order of the weight's strides. A channels_last input, as
+in ConvNeXt, is then copied twice and takes the slower kernel. So that call is left to torch. We know of no
+upstream report. Remove this once `test_a_convolutions_backward_keeps_its_layout` passes without it.
 
 With several threads, inductor adds into indexed rows with atomic instructions, one number at a time. Graph networks
 spend most of their step there, so such a graph gets one thread. Upstream avoids the atomics for `scatter_add`
@@ -18,6 +24,7 @@ from torch import Tensor
 from torch._inductor import config, cpu_vec_isa
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from lit_jit.jit.measure.sizes import elements
 
@@ -27,13 +34,19 @@ _GATHERS = {"embedding", "gather", "index_select"}  # their backward scatters
 _SCATTERS = {"index_add", "scatter_add", "index_put"}
 
 
-class _CompareInBackward(CustomGraphPass):
+class _SaveAsEager(CustomGraphPass):
     """Runs on the joint graph, before it is split into forward and backward."""
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=aten.le.Scalar):
             if node.meta.get("partitioner_tag") == "is_backward" and _is_relu(node.all_input_nodes[0]):
                 node.meta["partitioner_tag"] = "must_be_in_backward"
+        for node in graph.find_nodes(op="call_function", target=aten.tanh.default):
+            if node.meta.get("partitioner_tag") != "is_backward" and _serves_backward(node):
+                node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # unless it is in a checkpoint
+        if not config.layout_optimization:
+            for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+                node.meta["should_fallback"] = True
 
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__,))
@@ -45,9 +58,17 @@ def _is_relu(node: torch.fx.Node) -> bool:
     return node.target is aten.relu.default
 
 
-def relu_options() -> dict[str, CustomGraphPass]:
+def _serves_backward(node: Node) -> bool:
+    return any(
+        user.meta.get("partitioner_tag") == "is_backward"
+        or (user.target is aten.alias.default and _serves_backward(user))
+        for user in node.users
+    )
+
+
+def backward_options() -> dict[str, CustomGraphPass]:
     """Inductor's options for this. There is room for one such pass, and the user's own goes first."""
-    return {} if config.joint_custom_post_pass else {"joint_custom_post_pass": _CompareInBackward()}
+    return {} if config.joint_custom_post_pass else {"joint_custom_post_pass": _SaveAsEager()}
 
 
 @cache

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from torch.fx import GraphModule
 
 from lit_jit.jit.backends.base import Backend, Sink
-from lit_jit.jit.backends.cpu import is_faster_on_one_thread, relu_options, trust_vector_instructions
+from lit_jit.jit.backends.cpu import backward_options, is_faster_on_one_thread, trust_vector_instructions
 from lit_jit.jit.backends.floats import floats_kept_fresh
 from lit_jit.jit.backends.rounding import rounding_options
 from lit_jit.jit.config import JitConfig
@@ -83,7 +83,7 @@ class TorchBackend(Backend):
 
 def _cpu_options(graph: GraphModule) -> dict[str, object]:
     threads = {"cpp.threads": 1} if is_faster_on_one_thread(graph) else {}
-    return {**_CPU_DEFAULTS, **relu_options(), **threads}
+    return {**_CPU_DEFAULTS, **backward_options(), **threads}
 
 
 def _are_on_cpu(inputs: list) -> bool:
