@@ -17,6 +17,7 @@ from lit_jit import formats
 from lit_jit.cli import config_file
 from lit_jit.cli.config_file import without_own_code
 from lit_jit.cli.console import closing_lines, tidy_output, warn
+from lit_jit.cli.head_start import head_start
 from lit_jit.cli.keys import TRUTH, Keys, Values, choices, key_named, keys_of, own_help, parse, spell, unescaped
 from lit_jit.cli.settings import help_by_heading
 from lit_jit.errors import LitJitError
@@ -66,7 +67,7 @@ def _carry_out(recipe: Recipe, keys: Keys, arguments: argparse.Namespace) -> obj
     if arguments.print_config:
         print(to_json(saved, formats.CONFIG))
         return None
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), head_start(values if arguments.preview is None else {}):
         tidy_output()
         from lit_jit.cli import build
 

@@ -200,7 +200,7 @@ class JitTransform(namespaces.Callback):
             return
         if not self._replaced:
             self._guarded(self._engine.end_stage, trainer, pl_module)
-        if (table := str(self.report)) != self._shown:
+        if self._engine.has_begun and (table := str(self.report)) != self._shown:
             self._shown = table
             rank_zero_info(f"\n{table}")  # a progress bar may hold the line
         metrics = {f"jit/{name}": float(value) for name, value in totals(self.report).items()}

@@ -42,6 +42,11 @@ class Engine:
     def let_go(self) -> None:
         """The Trainer's call is over, so nothing of the engine may keep the model or its optimizers alive."""
 
+    @property
+    def has_begun(self) -> bool:
+        """False while it only waits for a fit that is to come. There is nothing to report then."""
+        return True
+
     def save(self, checkpoint: dict) -> None:
         """Adds what a resumed run needs in order to compute as this one does."""
 

@@ -58,6 +58,10 @@ class Compilation(Engine):
     def runs_custom_ops(self) -> bool:
         return all(backend_name(config) == "torch" for config in self.configs)
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.report.steps or self.report.graphs) or TOO_SHORT not in self.report.notes
+
     def save(self, checkpoint: dict) -> None:
         if self.selection.widens:
             checkpoint[WIDENING_KEY] = dataclasses.asdict(self.selection.widening)
@@ -150,7 +154,7 @@ class Compilation(Engine):
         self.tracker.is_resting = False
 
     def end_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.configs and (self.report.steps or TOO_SHORT not in self.report.notes):
+        if self.configs and self.has_begun:
             self._coverage.warn_at_end(pl_module)
 
     def let_go(self) -> None:

@@ -42,8 +42,12 @@ class CompiledCall:
         # A DataParallel replica shares this object with the original, and must run its own weights.
         caller = sys._getframe(1)
         called = caller.f_locals["self"] if caller.f_code is _MODULE_CALL else module
-        if called is not module or self.group.tracker.is_resting or internals.stands_aside():
+        if called is not module or internals.stands_aside():
             return called._call_impl(*args, **kwargs)
+        if self.group.tracker.is_resting:
+            self.group.counts.add_call(self.name)
+            self.group.counts.add_eager_call()
+            return module._call_impl(*args, **kwargs)
         if self._own_call_impl or internals.has_hooks(module) or internals.has_global_hooks():
             return self._call_with_hooks(args, kwargs)
         return self._forward(args, kwargs)

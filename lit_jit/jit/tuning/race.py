@@ -20,7 +20,7 @@ _STANDARD_ERRORS = 3
 _MOST_SECONDS = 200
 _MOST_STEPS = 500
 # Inductor on two cores, with empty caches. Each compile then corrects the guess for the next.
-_START_SECONDS = 20  # of a process's first compile
+_START_SECONDS = 15  # of a process's first compile
 _FIXED_SECONDS = 5
 _LAYER_SECONDS = 0.7
 _WITHOUT_CODEGEN = 0.1

@@ -22,6 +22,7 @@ _LONG_RUN = 300  # steps, which can spare those
 _MOST_UNSTEADY_STEPS = 12  # of one plan in one race
 _LAST_START = 195  # no later step starts a trial, so that it and the last race end by step 300
 _RACE_STEPS = 10
+_SECOND_SELECTOR = 0.25  # of its best case. The first has compiled most of the same code
 UNPAID = "the steps that were left could not repay it"
 NO_ROOM = "the search had reached its limit"
 TOO_LITTLE = "the step has too little work of the kind that it shortens"
@@ -187,6 +188,7 @@ class Search:
         best_share = option.shortens(self.shares)
         if best_share < 1 - 1 / option.must_gain:
             return TOO_LITTLE
+        best_share *= _SECOND_SELECTOR if option.selector and base.compiles else 1.0
         price = self._price(plan, option)
         if not self._budget.can_repay(price, best_share * self.step_seconds * self._steps_left):
             return UNPAID

@@ -65,7 +65,7 @@ THUNDER = _refinement(
     "Thunder",
     150,
     (_HAS_THUNDER, _BACKEND_OPEN, *_USUAL_NEEDS),
-    shortens=lambda shares: shares.fusable / 2,
+    shortens=lambda shares: shares.fusable / 6,  # beyond inductor
     replaces=lambda other, run: other.refines or other.rewrite is not None,
     backend="thunder",
     compile_cost=0.5,
