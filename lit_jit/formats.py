@@ -15,6 +15,7 @@ VERSION_KEY = "format_version"
 RUN_KEY = "lit_jit"  # the run's settings and random state
 MONITOR_KEY = "Monitor"  # under "callbacks": the counts of steps, examples and seconds
 PLAN_KEY = "lit_jit_plan"
+ONEDNN_KEY = "lit_jit_onednn"  # present if the run's fp32 products go to oneDNN
 WIDENING_KEY = "lit_jit_widening"
 PAIRS_KEY = "lit_jit_pairs"  # a hash of each preference pair
 REFERENCE_KEY = "lit_jit_reference"  # the starting model's log-probabilities of their answers

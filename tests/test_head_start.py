@@ -22,7 +22,8 @@ assert not starts_a_process({"jit": "torch"})
 
 import torch
 from lit_jit import JitConfig, JitTransform
-from tests.jit.zoo import VECTORS, Task, loader, trainer
+from tests.helpers import trainer
+from tests.jit.zoo import VECTORS, Task, loader
 
 transform = JitTransform(JitConfig("", on_error="raise"))
 trainer(callbacks=[transform]).fit(Task(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())), loader([VECTORS]))

@@ -128,6 +128,10 @@ class JitTransform(namespaces.Callback):
         """See `lit_jit.protocols.Compiler`."""
         return self._engine.runs_custom_ops
 
+    def is_tuned(self) -> bool:
+        """`finetune` then leaves the choice of kernels to it."""
+        return bool(self._tune)
+
     def __getstate__(self) -> dict[str, object]:
         names = ("config", "report", "_configs", "_tune", "_logs", "_allow", "_skip")
         state = {name: getattr(self, name) for name in names}

@@ -6,7 +6,7 @@ On AMD's CPUs with AVX-512, MKL uses only half of each vector. For small matrice
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -19,8 +19,10 @@ Kind = tuple[str, int, int, int]  # the operator with its operands' layouts, and
 
 _LEAST_WORK = 2**20  # multiplications. Calling oneDNN takes as long as a smaller product does.
 _MUST_GAIN = 1.1
+_FAR_FASTER = 1.3
 _REPEATS = 3
 _LONG = 0.01  # seconds
+ALL_TO_ONEDNN = {"mm nt 10 10 10": True}  # as `choices`, it is the nearest kind to any
 clock = time.perf_counter
 
 
@@ -69,6 +71,17 @@ class FastMatmul(Override):
             self.choices[name] = _is_faster(other, usual)
         nearest = min(sorted(self.choices), key=partial(_apart, name), default=None)
         return nearest is not None and self.choices[nearest]
+
+
+@cache
+def is_onednn_far_faster() -> bool:
+    """Whether torch's BLAS leaves a good part of this CPU unused. It draws no random numbers."""
+    left = torch.ones(512, 512)
+    right = torch.ones(512, 512).t()
+    ways = (partial(torch.mm, left, right), partial(_by_onednn, left, right, None, None))
+    rounds = [[_timed(way)[0] for way in ways] for _ in range(4 * _REPEATS)]
+    usual, onednn = map(min, zip(*rounds, strict=True))
+    return usual > _FAR_FASTER * onednn
 
 
 _OF_THE_PROCESS: dict[str, bool] = {}

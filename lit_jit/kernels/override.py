@@ -26,7 +26,7 @@ class _Entry:
         original = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
 
         @torch.compiler.disable  # or Dynamo would trace it, where a compiled function runs the operator eagerly
-        def run(keys: object, *args: object, **kwargs: object) -> object:
+        def run(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
             if stand_in := _active.stand_ins.get(name):
                 return stand_in(partial(original, keys), *args, **kwargs)
             return original(keys, *args, **kwargs)

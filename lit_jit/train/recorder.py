@@ -26,6 +26,7 @@ from lit_jit.train.checkpointing.signals import PromptExit
 from lit_jit.train.hardware import HeapWatch
 from lit_jit.train.logging.metrics_file import MetricsFile, plot_curves
 from lit_jit.train.logging.monitor import Monitor
+from lit_jit.train.products import FastProducts
 from lit_jit.train.run import Run, Stage
 from lit_jit.train.trainee import trainee_of
 
@@ -146,6 +147,9 @@ def wired(trainer: Trainer, run: Run, settings: Settings) -> AbstractContextMana
     metrics_file = MetricsFile(run.folder) if trainer.loggers else None
     if metrics_file:
         loggers.append(metrics_file)
+
+    if not any(callback.is_tuned() for callback in callbacks if isinstance(callback, JitTransform)):
+        callbacks.append(FastProducts())
 
     monitor = Monitor()
     callbacks += [PromptExit(), HeapWatch(), monitor, Resumable(settings), Recorder(run, monitor, metrics_file)]

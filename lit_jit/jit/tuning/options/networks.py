@@ -73,7 +73,7 @@ class NetworkOption(RuntimeOption):
         # What has been checked, for each network and each pattern of tensors that need gradients.
         self._networks = {network: dict[tuple, set[tuple]]() for network in networks}
         self.was_changed: dict[nn.Module, bool] = {}
-        self._trainer = trainer
+        self._is_training = lambda: trainer.training
         self._serves_evaluation = True
         self._parts = {network: list(network.modules()) for network in networks}
         self._written = {network: set[str]() for network in networks}  # the names of buffers that a check saw change
@@ -138,13 +138,13 @@ class NetworkOption(RuntimeOption):
 
     def _stand_down(self, network: nn.Module, reason: str | None) -> None:
         """Evaluation takes other paths, such as torch's fused encoder layer. Trouble there costs training nothing."""
-        if reason and self._trainer.training:
+        if reason and self._is_training():
             self.fault = f"{reason} (in {type(network).__name__})"
         elif reason:
             self._serves_evaluation = False
 
     def _has_stood_down(self) -> bool:
-        return bool(self.fault) or not (self._trainer.training or self._serves_evaluation)
+        return bool(self.fault) or not (self._is_training() or self._serves_evaluation)
 
     @contextmanager
     def _undone_on_error(self, network: nn.Module, device: torch.device) -> Iterator[None]:

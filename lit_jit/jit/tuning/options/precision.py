@@ -42,7 +42,7 @@ class _FewerBits(NetworkOption):
             self.fault = _NETWORK.otherwise
 
     def watch(self, is_batch_over: bool) -> None:
-        if is_batch_over and self._trainer.training and not self.was_changed:
+        if is_batch_over and self._is_training() and not self.was_changed:
             self.fault = self.fault or "the step calls no network through its forward"
 
 
