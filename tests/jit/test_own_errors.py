@@ -60,7 +60,7 @@ def test_searching(place, plan, break_at):
         (f"{TUNING}.options.fused_optimizer.FusedOptimizer.__init__", "fused optimizer"),
         (f"{TUNING}.options.fused_optimizer._suits", "fused optimizer"),
         (f"{TUNING}.options.channels_last.ChannelsLast._entry", "channels_last"),
-        (f"{TUNING}.options.channels_last.Comparison", "channels_last"),
+        (f"{TUNING}.options.networks.Comparison", "channels_last"),
         ("lit_jit.jit.checks.checker.comparison_for", "blocks"),
     ],
 )

@@ -231,7 +231,7 @@ class WGAN(GAN):
         generator_optimizer.step()
 
     def penalty(self, real, fake):
-        between = torch.lerp(real, fake, torch.rand(len(real), 1)).requires_grad_()
+        between = torch.lerp(real, fake.to(real.dtype), torch.rand(len(real), 1)).requires_grad_()
         (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
         return (slope.norm(dim=1) - 1).square().mean()
 

@@ -35,9 +35,9 @@ class Leaves(Task):
 def run(growth):
     transform = JitTransform(tune="heap kept")
     with own_warnings() as warnings:
-        module = fit(lambda: Leaves(growth), transform, shapes=[VECTORS] * 14)
+        module = fit(lambda: Leaves(growth), transform, shapes=[VECTORS] * 16)
     return {"plan": transform.report.plan, "kept": [module.was_kept, keeps_freed_memory()], "warnings": len(warnings)}
 
 
 if __name__ == "__main__":
-    print(json.dumps({"steady": run(0), "growing": run(2**20)}))
+    print(json.dumps({"steady": run(0), "growing": run(2**24)}))

@@ -32,7 +32,7 @@ def test_a_run_that_ends_first_says_so():
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones():
-    with pytest.raises(ValueError, match="skip has 'heap'.*heap kept, fused optimizer"):
+    with pytest.raises(ValueError, match="skip has 'heap'.*heap kept, .*fused optimizer"):
         JitTransform(tune=True, skip="heap")
 
 
