@@ -96,7 +96,7 @@ def figures(results: dict[str, Result], steps: int) -> dict[str, dict]:
 
 
 def _whole_run(tuned: Result, eager: Result, steps: int) -> dict:
-    """Times are in eager steps of the turns just before and after. After the search, the steady speed counts."""
+    """Times are in eager steps of the turns just before and after. The steps after the search are extrapolated."""
     beside = tuned.details["eager_beside"]
     units = [statistics.fmean(pair) for pair in itertools.pairwise(beside)]
     search = [seconds / units[step // _STRETCH] for step, seconds in enumerate(tuned.details["warm_up"])]

@@ -10,7 +10,7 @@ def headers():
     return list(pathlib.Path(tempfile.gettempdir()).rglob("*.gch"))
 
 def starts_a_process(values):
-    with head_start(values):
+    with head_start(values | {"accelerator": "cpu"}):
         try:
             return os.wait()[1] == 0
         except ChildProcessError:
@@ -35,5 +35,4 @@ assert transform.report.graphs == 1 and len(headers()) == 1
 def test_the_run_uses_the_header_that_was_built_beside_it(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     succeeds("-c", _RUN)

@@ -4,6 +4,7 @@ That is a third of a cold first compile on a CPU, and does not depend on the mod
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,28 +15,31 @@ from pathlib import Path
 from lit_jit.cli.keys import Values
 
 _HEADERS = "torchinductor_*/precompiled_headers/*.gch"
-# At the lowest priority, since a busy core stalls all of the run's OpenMP threads.
-_FIRST_COMPILE = """
-import os
-os.nice(19)
-import torch
-if not torch.cuda.is_available():
-    torch.compile(torch.neg)(torch.ones(64))
-"""
+_FIRST_COMPILE = "import torch; torch.compile(torch.neg)(torch.ones(64))"
 
 
 @contextmanager
 def head_start(values: Values) -> Iterator[None]:
-    will_compile = values.get("jit") == "torch" and not values.get("tune")
-    is_leader = os.environ.get("LOCAL_RANK", "0") == "0"
-    if not (will_compile and is_leader) or any(Path(tempfile.gettempdir()).glob(_HEADERS)):
+    if not _is_needed(values):
         yield
         return
     environment = os.environ | {"TORCHINDUCTOR_VEC_ISA_OK": "1"}  # see `trust_vector_instructions`
     silent = subprocess.DEVNULL  # if it fails, the run's own compile says why
     command = [sys.executable, "-c", _FIRST_COMPILE]
-    with subprocess.Popen(command, env=environment, stdin=silent, stdout=silent, stderr=silent) as process:
+    with subprocess.Popen(
+        command, env=environment, stdin=silent, stdout=silent, stderr=silent, process_group=0
+    ) as child:
         try:
             yield
         finally:
-            process.terminate()
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGTERM)  # the C++ compiler too, which removes its unfinished file
+
+
+def _is_needed(values: Values) -> bool:
+    """Asked before torch is imported."""
+    will_compile = values.get("jit") == "torch" and not values.get("tune")
+    is_on_cpu = values.get("accelerator") == "cpu" or not Path("/dev/nvidiactl").exists()
+    is_leader = os.environ.get("LOCAL_RANK", "0") == "0"
+    is_cold = not any(Path(tempfile.gettempdir()).glob(_HEADERS))
+    return sys.platform == "linux" and will_compile and is_on_cpu and is_leader and is_cold

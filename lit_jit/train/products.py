@@ -7,7 +7,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from lit_jit.formats import ONEDNN_KEY
+from lit_jit.jit.callback import JitTransform
 from lit_jit.kernels.matmul import ALL_TO_ONEDNN, FastMatmul, has_onednn, is_onednn_far_faster
+from lit_jit.lightning_internals import callbacks_of
 
 
 class FastProducts(Callback):
@@ -21,7 +23,8 @@ class FastProducts(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.precision != "32-true" or pl_module.device.type != "cpu":
+        is_tuned = any(each.is_tuned() for each in callbacks_of(trainer) if isinstance(each, JitTransform))
+        if is_tuned or trainer.precision != "32-true" or pl_module.device.type != "cpu":
             self._uses_onednn = False
         elif self._uses_onednn is None:
             may_time = not torch.are_deterministic_algorithms_enabled()

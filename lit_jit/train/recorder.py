@@ -148,11 +148,9 @@ def wired(trainer: Trainer, run: Run, settings: Settings) -> AbstractContextMana
     if metrics_file:
         loggers.append(metrics_file)
 
-    if not any(callback.is_tuned() for callback in callbacks if isinstance(callback, JitTransform)):
-        callbacks.append(FastProducts())
-
     monitor = Monitor()
-    callbacks += [PromptExit(), HeapWatch(), monitor, Resumable(settings), Recorder(run, monitor, metrics_file)]
+    callbacks += [PromptExit(), HeapWatch(), FastProducts(), monitor, Resumable(settings)]
+    callbacks.append(Recorder(run, monitor, metrics_file))
     callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))  # those go last, as in any Trainer
 
     checkpoint_io = trainer.strategy.checkpoint_io

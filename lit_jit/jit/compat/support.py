@@ -43,7 +43,7 @@ NAMES = {
 # Those that only an instance has, by their owner's path from the Trainer.
 ON_THE_TRAINER = {
     "fit_loop.epoch_loop": "automatic_optimization.run batch_idx manual_optimization.run total_batch_idx",
-    "lightning_module": "_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks",
+    "lightning_module": "_backward_hooks _backward_pre_hooks _buffers _forward_hooks _forward_pre_hooks",
 }
 
 

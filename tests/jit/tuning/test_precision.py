@@ -83,6 +83,17 @@ def keeps(network, x):
     return x
 
 
+def remembers(network, x):
+    if not hasattr(network, "features"):
+        network.features = x.detach()
+    return x
+
+
+def rebinds_a_buffer(network, x):
+    network.mean = x.detach().mean(0)
+    return x
+
+
 def loses_digits(network, x):
     return (x + 1000) - 1000
 
@@ -105,7 +116,7 @@ def test_code_that_cannot_take_bf16_loses_no_step(finish, reason):
     assert_same_state(module, train(**options), 0)
 
 
-@pytest.mark.parametrize("later", [scatters, keeps, lambda network, x: Normal(x, 1.0)])
+@pytest.mark.parametrize("later", [scatters, keeps, remembers, rebinds_a_buffer, lambda network, x: Normal(x, 1.0)])
 def test_a_later_branch_that_cannot_take_bf16_is_undone(later):
     def finish(network, x):
         network.queue += 1
@@ -115,6 +126,7 @@ def test_a_later_branch_that_cannot_take_bf16_is_undone(later):
     def build():
         network = Network(finish)
         network.register_buffer("queue", torch.zeros(20_000))
+        network.register_buffer("mean", None)
         network.count = 0
         return Watches(network)
 
@@ -122,6 +134,7 @@ def test_a_later_branch_that_cannot_take_bf16_is_undone(later):
         module = train(JitTransform(tune="bf16"), build=build, shape=VECTORS, batches=5)
     assert module.model.calls == module.model.count == module.model.queue[0] == 5
     assert getattr(module.model, "features", torch.ones(1)).dtype == torch.float32
+    assert module.model.mean is None or module.model.mean.dtype == torch.float32
 
 
 class Fills(nn.Linear):
@@ -166,7 +179,10 @@ def test_bf16_is_dropped_where_the_step_would_notice(kind, reason):
 def test_a_checkpoint_repeats_a_call_as_it_ran(finish):
     class Recomputes(Task):
         def training_step(self, batch, batch_idx):
-            return self.model[1](checkpoint(self.model[0], batch, use_reentrant=False)).square().mean()
+            hidden = checkpoint(self.model[0], batch, use_reentrant=False)
+            with torch.autocast("cpu", enabled=False):
+                hidden = hidden + self.model[0](batch)
+            return self.model[1](hidden).square().mean()
 
     options = {"build": lambda: Recomputes(nn.ModuleList([nn.Linear(8, 8), Network(finish)])), "batches": 3}
     runs = [train(*extra, shape=VECTORS, **options) for extra in ([JitTransform(tune="bf16")], [])]

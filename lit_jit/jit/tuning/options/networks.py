@@ -62,7 +62,7 @@ class NetworkOption(RuntimeOption):
     Attributes:
         rounds: Whether it is checked at the tolerance of 16 bits.
         leak: What to say of a network whose activations show the change outside.
-        was_changed: For each network, whether its latest call was.
+        was_changed: For each network, whether its latest call that a checkpoint may repeat was.
     """
 
     rounds = False
@@ -110,13 +110,15 @@ class NetworkOption(RuntimeOption):
         def call(*args: object, **kwargs: object) -> object:
             if internals.in_backward():  # an activation checkpoint must repeat the call as it ran
                 return self.changed(usual, args, kwargs) if self.was_changed.get(network) else usual(*args, **kwargs)
-            self.was_changed[network] = False
+            # A reentrant checkpoint runs without gradients.
+            may_be_repeated = internals.has_saved_tensor_hooks() or not torch.is_grad_enabled()
+            self.was_changed[network] = self.was_changed.get(network, False) and not may_be_repeated
             inputs = [tensor for tensor in tensors_in([args, kwargs]) if self.takes(tensor)]
             if self._may_change(network, inputs, args, kwargs):
                 with self._undone_on_error(network, inputs[0].device):
                     output = self.changed(usual, args, kwargs)
                     self.inspect(self._parts[network], [output, args, kwargs])
-                    self.was_changed[network] = True
+                    self.was_changed[network] |= may_be_repeated
                     return output
             return usual(*args, **kwargs)
 
@@ -154,7 +156,7 @@ class NetworkOption(RuntimeOption):
         written = self._written[network]
         statistics = [b.data for name, b in network.named_buffers() if b.numel() <= _LARGE_BUFFER or name in written]
         before = [statistic.clone() for statistic in statistics]
-        attributes = [(vars(part), vars(part).copy()) for part in self._parts[network]]
+        attributes = [(table, table.copy()) for table in attribute_tables(self._parts[network])]
         try:
             yield
         except (RuntimeError, TypeError) as error:
@@ -163,6 +165,7 @@ class NetworkOption(RuntimeOption):
             for statistic, value in zip(statistics, before, strict=True):
                 statistic.copy_(value)
             for current, earlier in attributes:
+                current.clear()
                 current.update(earlier)
 
     def _check(self, network: nn.Module, args: tuple, kwargs: dict[str, object]) -> str | None:
@@ -193,6 +196,10 @@ class NetworkOption(RuntimeOption):
         if not fault and len(forms) > 1:
             return f"it does not suit the model's code, which hands out activations {self.leak}"
         return fault
+
+
+def attribute_tables(parts: list[nn.Module]) -> list[dict]:
+    return [table for part in parts for table in (vars(part), part._buffers)]  # noqa: SLF001
 
 
 def reachable(tree: object, depth: int = _DEEPEST) -> list[Tensor]:

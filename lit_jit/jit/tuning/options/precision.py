@@ -11,7 +11,7 @@ from lit_jit.jit.checks.copies import tensors_in
 from lit_jit.jit.compat.internals import autocast_depth, tree_map_only
 from lit_jit.jit.measure.user_code import read_user_code
 from lit_jit.jit.tuning.options.base import CUDA, Need, Option
-from lit_jit.jit.tuning.options.networks import Call, NetworkOption, networks_in, reachable
+from lit_jit.jit.tuning.options.networks import Call, NetworkOption, attribute_tables, networks_in, reachable
 from lit_jit.kernels.hardware import has_bf16
 from lit_jit.lightning_internals import callbacks_of
 from lit_jit.tolerances import rounds_fp32
@@ -72,7 +72,7 @@ class Bf16(_FewerBits):
 
     def inspect(self, parts: list[nn.Module], results: object) -> None:
         """A branch that no check has met may let some out."""
-        kept = (value for part in parts for value in vars(part).values() if isinstance(value, Tensor))
+        kept = (value for table in attribute_tables(parts) for value in table.values() if isinstance(value, Tensor))
         if any(tensor.dtype == torch.bfloat16 for tensor in (*reachable(results), *kept)):
             raise RuntimeError("an activation would leave the network in bf16")
 
