@@ -36,9 +36,9 @@ def callback_chart(report: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = {model: {name: each["speedup"] for name, each in found.items()} for model, found in report["models"].items()}
-    rows["geometric mean"] = report["geometric_means"]
+    rows["geo. mean"] = report["geometric_means"]
     names = [name for name in report["geometric_means"] if name != "eager"]
-    figure = Figure(figsize=(10, 3.5), layout="constrained")
+    figure = Figure(figsize=(12, 3.5), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / max(len(names), 1)
     for number, name in enumerate(names):
