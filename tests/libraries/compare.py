@@ -21,7 +21,13 @@ from lit_jit.jit.namespaces import Callback
 from lit_jit.tolerances import distance
 from tests.libraries.models import LIBRARIES
 
-WAYS = {"JitTransform()": False, "tune=True": True, "A compiled plan": "blocks + fused optimizer + heap kept"}
+REDRAWS = "fast dropout"
+WAYS = {
+    "JitTransform()": {},
+    "tune=True": {"tune": True},
+    f"The same without {REDRAWS}": {"tune": True, "skip": [REDRAWS]},
+    "A compiled plan": {"tune": "blocks + fused optimizer + heap kept"},
+}
 SAMPLES = 3  # of how far other rounding leads, which depends on when a ReLU happens to flip
 MARGIN = 3
 ONE_STEP = 1e-5  # between gradients from the same weights
@@ -45,6 +51,16 @@ class Witness(Callback):
     def on_train_end(self, trainer, module):
         SEEN["weights"] = torch.cat([weight.detach().flatten() for weight in module.parameters()])
         SEEN["reports"] = [callback.report for callback in trainer.callbacks if isinstance(callback, JitTransform)]
+
+
+class OtherDraws(Callback):
+    """Moves torch's generator on, as dropout that draws its masks elsewhere does."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def on_train_batch_start(self, *args):
+        torch.rand(self.count)
 
 
 class Steps(Callback):
@@ -91,16 +107,22 @@ def compare(library):
     rounding = max(distance(weights_after(library, seed=seed), eager) for seed in range(SAMPLES))
     cells = [library, f"{rounding:.0e}"]
     faults = []
-    for way, tune in WAYS.items():
-        apart = distance(weights_after(library, Steps(), JitTransform(tune=tune)), eager)
+    for way, options in WAYS.items():
+        apart = distance(weights_after(library, Steps(), JitTransform(**options)), eager)
         (report,) = SEEN["reports"]
         cells.append(f"{apart:.0e}, {report.compiled_steps} of {report.steps}")
-        if not apart <= MARGIN * rounding:
+        is_near = apart <= MARGIN * rounding
+        if not is_near and any(REDRAWS in trial["name"] for trial in report.trials):
+            redrawn = max(distance(weights_after(library, OtherDraws(1 + n)), eager) for n in range(SAMPLES))
+            cells[-1] += f" (other masks {redrawn:.0e})"
+            is_near = apart <= MARGIN * redrawn
+        elif not is_near:
             farthest = farthest_gradient(library)
             cells[-1] += f" (gradients {farthest:.0e})"
-            if not farthest <= ONE_STEP:
-                faults.append(f"{library}, {way}: too far from eager")
-        if report.fallbacks or (report.plan is None if tune is True else not report.compiled_steps):
+            is_near = farthest <= ONE_STEP
+        if not is_near:
+            faults.append(f"{library}, {way}: too far from eager")
+        if report.fallbacks or (report.plan is None if options.get("tune") is True else not report.compiled_steps):
             faults.append(f"{library}, {way}: {report}")
     return f"| {' | '.join(cells)} |", faults
 
