@@ -30,6 +30,7 @@ WAYS = {
 }
 SAMPLES = 3  # of how far other rounding leads, which depends on when a ReLU happens to flip
 MARGIN = 3
+MARGIN_OF_MASKS = 1.5  # at 3, a GluonTS run that learns nothing would pass
 ONE_STEP = 1e-5  # between gradients from the same weights
 SEEN = {}  # libraries copy their callbacks
 
@@ -115,7 +116,7 @@ def compare(library):
         if not is_near and any(REDRAWS in trial["name"] for trial in report.trials):
             redrawn = max(distance(weights_after(library, OtherDraws(1 + n)), eager) for n in range(SAMPLES))
             cells[-1] += f" (other masks {redrawn:.0e})"
-            is_near = apart <= MARGIN * redrawn
+            is_near = apart <= MARGIN_OF_MASKS * redrawn
         elif not is_near:
             farthest = farthest_gradient(library)
             cells[-1] += f" (gradients {farthest:.0e})"
