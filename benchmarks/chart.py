@@ -1,5 +1,6 @@
 """The benchmarks' charts."""
 
+import math
 from pathlib import Path
 
 _CALLBACK_COLOURS = {
@@ -8,6 +9,7 @@ _CALLBACK_COLOURS = {
     "JitTransform": "#8fb8dc",
     "tune=True": "#1f6fb2",
     "tune=True, bf16": "#0b3557",
+    "tune=True, all allowed": "#0b3557",
 }
 
 
@@ -33,9 +35,20 @@ def chart(report: dict, path: Path) -> None:
 
 
 def callback_chart(report: dict, path: Path) -> None:
+    _speeds_chart(report, report["models"], "Training speed", path)
+
+
+def fit_chart(report: dict, path: Path) -> None:
+    _speeds_chart(report, report["projects"], "The whole fit, from empty caches,", path)
+
+
+def _speeds_chart(report: dict, results: dict, title: str, path: Path) -> None:
+    """A contender that failed has no bar."""
     from matplotlib.figure import Figure
 
-    rows = {model: {name: each["speedup"] for name, each in found.items()} for model, found in report["models"].items()}
+    rows = {
+        row: {name: each.get("speedup", math.nan) for name, each in found.items()} for row, found in results.items()
+    }
     rows["geo. mean"] = report["geometric_means"]
     names = [name for name in report["geometric_means"] if name != "eager"]
     figure = Figure(figsize=(12, 3.5), layout="constrained")
@@ -47,7 +60,7 @@ def callback_chart(report: dict, path: Path) -> None:
             places, [row[name] for row in rows.values()], width, label=name, color=_CALLBACK_COLOURS.get(name)
         )
         axes.bar_label(bars, fmt="%.2f", fontsize=6, rotation=90, padding=2)
-    axes.set_title(f"Training speed on {_hardware(report)}", fontsize=10)
+    axes.set_title(f"{title} on {_hardware(report)}", fontsize=10)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(rows)), list(rows), fontsize=8)
     axes.set_ylabel("speed over eager")

@@ -1,7 +1,8 @@
 """Stands in for an object's attribute for a while."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 
 @contextmanager
@@ -14,3 +15,20 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         del vars(owner)[name]
         vars(owner).update(own)
+
+
+class _StandIn(partial):
+    place: tuple[object, str]
+
+    def __reduce__(self) -> tuple:
+        return getattr, self.place
+
+
+def wrapped(owner: object, name: str, wrapper: Callable[..., object]) -> AbstractContextManager[None]:
+    """Calls of that method go to `wrapper`, with the method as the first argument.
+
+    A copy or pickle of the owner gets the plain method. A spawned loader worker may be sent the whole Trainer.
+    """
+    stand_in = _StandIn(wrapper, getattr(owner, name))
+    stand_in.place = (owner, name)
+    return replaced(owner, name, stand_in)

@@ -19,8 +19,8 @@ from tests.jit.zoo import fit, stack
 
 HAS_4 = transformers.__version__.startswith("4.")
 JIT = {path: ast.parse(path.read_text()) for path in ROOT.glob("lit_jit/jit/**/*.py")}
-# Only a compiled call has these, so the canary meets them. The last two are Python's own.
-NOT_LOOKED_UP = {"_forward_cls", "_torchdynamo_orig_backend", "_getframe", "_fields"}
+# Only a compiled call has these, so the canary meets them. The last three are Python's own.
+NOT_LOOKED_UP = {"_forward_cls", "_torchdynamo_orig_backend", "_getframe", "_fields", "_replace"}
 
 
 def is_private(name):
@@ -30,7 +30,7 @@ def is_private(name):
 def test_each_private_name_is_checked_for():
     listed = support.dotted(support.NAMES) + support.dotted(support.ON_THE_TRAINER)
     checked = {part for name in listed for part in name.split(".")} | NOT_LOOKED_UP
-    own_checks = ("thunder.py", "onnxruntime.py")
+    own_checks = ("thunder.py", "onnxruntime.py", "loops.py", "loaders.py")  # a moved name ends only their feature
     nodes = [node for path, tree in JIT.items() if path.name not in own_checks for node in ast.walk(tree)]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.attr for node in attributes if ast.unparse(node.value) == "self"}

@@ -11,12 +11,14 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
+from lit_jit.jit.accounting import timesheet
+from lit_jit.jit.accounting.timekeeper import Timekeeper
 from lit_jit.jit.compat.support import Unsupported, check_names
 from lit_jit.jit.config import JitConfig, as_config, backend_name, unused_options
 from lit_jit.jit.engine.base import Engine, Uncompiled
 from lit_jit.jit.errors import JitConfigError, brief, is_unforeseen
 from lit_jit.jit.keepsake import Keepsake
-from lit_jit.jit.report import JitReport, totals
+from lit_jit.jit.report import JitReport, logged_values, plan_table
 from lit_jit.lightning_internals import callbacks_of
 
 
@@ -29,9 +31,13 @@ class JitTransform(namespaces.Callback):
         tune: `True` times several plans on the run's own steps and keeps the fastest. A plan's name, as in
             `report.plan`, runs that plan with no search.
         log: Whether the report's totals go to the Trainer's loggers, as `jit/*`.
-        allow: Names of options that the search tries only with permission: `"bf16"` and `"tf32"`.
+        allow: Names of options that the search tries only with permission: `"bf16"`, `"tf32"` and
+            `"loader workers"`.
         skip: Names of options that the search leaves alone, such as `["heap kept"]`.
     """
+
+    _timekeeper: Timekeeper | None = None  # during a fit
+    _attached_at: float | None = None
 
     def __init__(
         self,
@@ -67,11 +73,19 @@ class JitTransform(namespaces.Callback):
         if self._owner is None and self._keepsake and (choice := self._keepsake.read().get("choice")):
             self._report.plan = choice["plan"]
             self._report.speedup = choice["speedup"]
+        if self._timekeeper:
+            self._timekeeper.update(self._engine)
         return self._report
 
     @report.setter
     def report(self, report: JitReport) -> None:
         self._report = report
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Lightning sets `log` before it prepares the data, which is earlier than any hook."""
+        super().__setattr__(name, value)
+        if name == "log":
+            self._attached_at = timesheet.clock()
 
     def _forget(self, trainer: Trainer | None = None) -> None:
         self._owner: weakref.ref[LightningModule] | None = None
@@ -144,6 +158,13 @@ class JitTransform(namespaces.Callback):
         self._forget()
 
     @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop_keeping_time()
+        if stage == "fit" and _last_transform(trainer) is self:
+            self._adopt(trainer, pl_module)
+            self._timekeeper = Timekeeper(trainer, self._report, self._attached_at)
+
+    @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._adopt(trainer, pl_module)
         if not isinstance(self._engine, Uncompiled):
@@ -170,16 +191,22 @@ class JitTransform(namespaces.Callback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._engine.release()
+        self._stop_keeping_time()
         self._engine.let_go()  # Lightning will not call `teardown`
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop_keeping_time()
         self._engine.let_go()
+
+    def _stop_keeping_time(self) -> None:
+        if self._timekeeper:
+            self._timekeeper.stop(self._engine)
+        self._timekeeper = None
 
     def _on_stage_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._adopt(trainer, pl_module)
-        transforms = [callback for callback in callbacks_of(trainer) if isinstance(callback, JitTransform)]
-        self._replaced = bool(transforms) and transforms[-1] is not self
+        self._replaced = _last_transform(trainer) not in (None, self)
         if self._replaced:
             self.report.notes = ["Replaced by a later JitTransform in the same Trainer."]
         else:
@@ -191,12 +218,19 @@ class JitTransform(namespaces.Callback):
         if not self._replaced:
             self._engine.release()
             self._guarded(self._engine.start_batch, trainer, pl_module, batch)
+        if self._timekeeper:
+            self._timekeeper.start_batch(self._engine)
 
     def _on_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object) -> None:
         if self._replaced:
             self.report.steps += trainer.training
-        else:
-            self._guarded(self._engine.end_batch, trainer, pl_module)
+            return
+        if self._timekeeper:
+            self._timekeeper.end_batch(trainer, self._engine)
+        was_searching = self._tune is True and self._report.plan is None
+        self._guarded(self._engine.end_batch, trainer, pl_module)
+        if was_searching and self._report.plan is not None and self._timekeeper:
+            self._timekeeper.advise_on_data(trainer)  # the end of a long run would be too late
 
     def _on_stage_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._engine.release()
@@ -204,12 +238,14 @@ class JitTransform(namespaces.Callback):
             return
         if not self._replaced:
             self._guarded(self._engine.end_stage, trainer, pl_module)
-        if self._engine.has_begun and (table := str(self.report)) != self._shown:
+        if self._timekeeper:
+            self._timekeeper.advise(trainer)
+        table = plan_table(self.report)
+        if self._engine.has_begun and table != self._shown:
             self._shown = table
-            rank_zero_info(f"\n{table}")  # a progress bar may hold the line
-        metrics = {f"jit/{name}": float(value) for name, value in totals(self.report).items()}
+            rank_zero_info(f"\n{self.report if self._timekeeper else table}")  # a progress bar may hold the line
         for logger in trainer.loggers if self._logs else ():
-            logger.log_metrics(metrics, trainer.global_step)
+            logger.log_metrics(logged_values(self.report), trainer.global_step)
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = _on_stage_start
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_batch_start
@@ -222,6 +258,10 @@ class JitTransform(namespaces.Callback):
             self._forget(trainer)
             self._owner = weakref.ref(pl_module)
             namespaces.follow(trainer)
+
+
+def _last_transform(trainer: Trainer) -> JitTransform | None:
+    return next((callback for callback in callbacks_of(trainer)[::-1] if isinstance(callback, JitTransform)), None)
 
 
 def _names(given: str | Sequence[str]) -> tuple[str, ...]:

@@ -110,6 +110,11 @@ class JitReport:
         trials: Each plan that this run tried.
         not_tried: For each option that the search left out, its name and the reason.
         speedup: The chosen plan's speed over the user's own eager step, where that was measured.
+        time: Seconds of the latest fit so far, which add up to the whole: "step", "optimizer", "data", "validation",
+            "checkpoints", "logging", "compiling" and "other".
+        fit_speedup: The time that this fit would have taken without the callback over its real time, search included.
+            It is an estimate from `speedup`, and None where that is.
+        advice: Once training has ended, what would shorten each large part of `time`.
     """
 
     modules: list[ModuleReport] = field(default_factory=list)
@@ -122,6 +127,9 @@ class JitReport:
     trials: list[TrialReport] = field(default_factory=list)
     speedup: float | None = None
     not_tried: dict[str, str] = field(default_factory=dict)
+    time: dict[str, float] = field(default_factory=dict)
+    fit_speedup: float | None = None
+    advice: list[str] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(vars(JitReport()) | state)  # a report that an earlier release pickled lacks some fields
@@ -154,30 +162,56 @@ class JitReport:
         ]
         details = {"modules": modules, "left_eager": [asdict(part) for part in self.left_eager]}
         tuning = {"plan": self.plan, "trials": [dict(trial) for trial in self.trials], "speedup": self.speedup}
-        remarks = {"not_tried": dict(self.not_tried), "notes": list(self.notes), "verify": self._payback()}
-        return totals(self) | details | tuning | remarks
-
-    def _payback(self) -> dict[str, Any] | None:
-        timed = [module.verify for module in self.modules if module.verify and "calls_per_step" in module.verify]
-        eager = sum(check["eager_seconds"] * check["calls_per_step"] for check in timed)
-        compiled = sum(check["compiled_seconds"] * check["calls_per_step"] for check in timed)
-        if not compiled:
-            return None
-        step = math.ceil(self.compile_seconds / (eager - compiled)) if eager > compiled else None
-        return {"speedup": eager / compiled, "break_even_step": step}
+        remarks = {"not_tried": dict(self.not_tried), "notes": list(self.notes), "verify": _payback(self)}
+        whole_fit = {"time": dict(self.time), "fit_speedup": self.fit_speedup, "advice": list(self.advice)}
+        return totals(self) | details | tuning | remarks | whole_fit
 
     def __str__(self) -> str:
-        width = max([len(module.label) for module in self.modules] + [6])
-        lines = [headline(self)]
-        if self.modules:
-            lines.append(f"{'module':{width}}  backend      graphs  breaks  recompiles  fallbacks  seconds")
-        for module in self.modules:
-            lines += _module_lines(module, width)
-        if payback := self._payback():
-            step = payback["break_even_step"]
-            pays = "never pays for itself" if step is None else f"pays for itself at step {step}"
-            lines.append(f"The compiled modules run at {payback['speedup']:.2f}x eager speed; compiling {pays}.")
-        return "\n".join(lines + _trial_lines(self.trials) + self.notes)
+        return "\n".join([*_gain_lines(self), plan_table(self), *_time_lines(self.time), *self.advice])
+
+
+def plan_table(report: JitReport) -> str:
+    """What runs and why, without the fit's time."""
+    width = max([len(module.label) for module in report.modules] + [6])
+    lines = [headline(report)]
+    if report.modules:
+        lines.append(f"{'module':{width}}  backend      graphs  breaks  recompiles  fallbacks  seconds")
+    for module in report.modules:
+        lines += _module_lines(module, width)
+    if payback := _payback(report):
+        step = payback["break_even_step"]
+        pays = "never pays for itself" if step is None else f"pays for itself at step {step}"
+        lines.append(f"The compiled modules run at {payback['speedup']:.2f}x eager speed; compiling {pays}.")
+    return "\n".join(lines + _trial_lines(report.trials) + report.notes)
+
+
+def _payback(report: JitReport) -> dict[str, Any] | None:
+    timed = [module.verify for module in report.modules if module.verify and "calls_per_step" in module.verify]
+    eager = sum(check["eager_seconds"] * check["calls_per_step"] for check in timed)
+    compiled = sum(check["compiled_seconds"] * check["calls_per_step"] for check in timed)
+    if not compiled:
+        return None
+    step = math.ceil(report.compile_seconds / (eager - compiled)) if eager > compiled else None
+    return {"speedup": eager / compiled, "break_even_step": step}
+
+
+def _gain_lines(report: JitReport) -> list[str]:
+    if report.fit_speedup is None:
+        return []
+    seconds = sum(report.time.values())
+    times = f"{seconds:.1f} s in place of {seconds * report.fit_speedup:.1f}"
+    return [f"JitTransform: the whole fit ran at about {report.fit_speedup:.2f} times eager's speed, in {times}."]
+
+
+def _time_lines(time: dict[str, float]) -> list[str]:
+    total = sum(time.values())
+    if not total:
+        return []
+    columns = [("time", "seconds", "share")]
+    columns += [(part, f"{seconds:.1f}", f"{seconds / total:.0%}") for part, seconds in time.items()]
+    widths = [max(map(len, column)) for column in columns]
+    rows = [[cell.rjust(width) for cell, width in zip(row, widths, strict=True)] for row in zip(*columns, strict=True)]
+    return ["  ".join([row[0].strip().ljust(widths[0]), *row[1:]]) for row in rows]
 
 
 def _module_lines(module: ModuleReport, label_width: int) -> list[str]:
@@ -210,6 +244,12 @@ def _trial_lines(trials: list[TrialReport]) -> list[str]:
 def totals(report: JitReport) -> dict[str, float]:
     names = "graphs graph_breaks recompiles fallbacks compile_seconds steps compiled_steps coverage"
     return {name: getattr(report, name) for name in names.split()}
+
+
+def logged_values(report: JitReport) -> dict[str, float]:
+    values = totals(report) | {f"time/{part}": seconds for part, seconds in report.time.items()}
+    values |= {} if report.fit_speedup is None else {"fit_speedup": report.fit_speedup}
+    return {f"jit/{name}": float(value) for name, value in values.items()}
 
 
 def headline(report: JitReport) -> str:

@@ -21,6 +21,21 @@ class Engine:
         """See `lit_jit.protocols.Compiler`."""
         return True
 
+    @property
+    def compile_seconds(self) -> float:
+        """A count that grows by whatever a batch spends on compiling."""
+        return 0.0
+
+    @property
+    def step_gain(self) -> float | None:
+        """The speed of the training batch that has just run over eager's, if that is known."""
+        return None
+
+    @property
+    def saved_seconds(self) -> float:
+        """Of this fit, beyond what `step_gain` tells. It may be negative."""
+        return 0.0
+
     def start_stage(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """It may come several times before the stage's first batch, and may raise `Unsupported`."""
 

@@ -59,6 +59,10 @@ class Compilation(Engine):
         return all(backend_name(config) == "torch" for config in self.configs)
 
     @property
+    def compile_seconds(self) -> float:
+        return self.report.compile_seconds
+
+    @property
     def has_begun(self) -> bool:
         return bool(self.report.steps or self.report.graphs) or TOO_SHORT not in self.report.notes
 

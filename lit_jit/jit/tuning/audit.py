@@ -27,6 +27,7 @@ class Audit:
     Attributes:
         speedup: The plan's speed over eager, as last measured.
         is_lost: Whether eager has won such a race.
+        is_eager: Whether the latest batch is one of its eager ones.
     """
 
     def __init__(self, runner: PlanRunner, speedup: float | None) -> None:
@@ -38,7 +39,7 @@ class Audit:
         self._race: Race | None = None
         self._race_steps: int | None = None  # None while the race is only a window's
         self._position: int | None = None  # in the window
-        self._is_eager = False
+        self.is_eager = False
 
     def start_batch(self, trainer: Trainer, batch: object) -> None:
         if trainer.training and self._race_steps is None:
@@ -48,8 +49,8 @@ class Audit:
             elif self._race is None:
                 self._start_race()
         is_timed = trainer.training and self._race is not None
-        self._is_eager = is_timed and self._wants_eager()
-        self._runner.switch(Plan() if self._is_eager else self._runner.chosen, trainer.lightning_module)
+        self.is_eager = is_timed and self._wants_eager()
+        self._runner.switch(Plan() if self.is_eager else self._runner.chosen, trainer.lightning_module)
         self._runner.start_batch(trainer, trainer.lightning_module, batch)
         if is_timed:
             self._stopwatch.start(trainer, batch)
@@ -79,8 +80,8 @@ class Audit:
         race = self._race
         assert race is not None
         if sample.is_steady:
-            self._sizes.add(self._is_eager, sample)
-            (race.holder if self._is_eager else race.challenger).append(sample)
+            self._sizes.add(self.is_eager, sample)
+            (race.holder if self.is_eager else race.challenger).append(sample)
         if self._race_steps is not None:
             self._race_steps += 1
             if race.is_over:

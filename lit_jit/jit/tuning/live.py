@@ -18,7 +18,7 @@ from lit_jit.jit.measure.profile import PRESUMED, Profiler, Shares
 from lit_jit.jit.measure.sizes import batch_tensors, batches_left
 from lit_jit.jit.measure.user_code import UserCode, read_user_code
 from lit_jit.jit.random_state import RandomState
-from lit_jit.jit.tuning.options import NOT_ALLOWED, Permissions, all_options
+from lit_jit.jit.tuning.options import NOT_ALLOWED, Permissions, step_options
 from lit_jit.jit.tuning.options.base import Option, RunFacts
 from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.race import Sample, guess_compile_seconds
@@ -32,7 +32,11 @@ clock = time.perf_counter
 class LiveSearch:
     """Runs each training batch under the plan that the search asks for, and hands the search that batch's time.
 
-    Its first step is eager and untimed, and shows what the run is like.
+    Its first step is eager and untimed, and shows what the run is like. While an option times the loop, on any rank,
+    the steps run under the best plan and the search does not see them.
+
+    Attributes:
+        first_step: The `global_step` at which it would have begun, had it never waited.
     """
 
     def __init__(
@@ -44,7 +48,7 @@ class LiveSearch:
         batch: object,
     ) -> None:
         self.search = Search()
-        self.stopwatch = Stopwatch()
+        self._stopwatch = Stopwatch()
         self.first_step = trainer.global_step
         self._runner = runner
         self._configs = configs
@@ -54,11 +58,13 @@ class LiveSearch:
         self._watching = ExitStack()
         self._plan = Plan()
         self._steps: Steps | None = None
+        self._is_waiting = False
+        self._step_before = trainer.global_step
         self._first_batch = batch
         self._random = RandomState([trainer.strategy.root_device])
         self._seed = torch.initial_seed()
         run = RunFacts(trainer, configs, batch, UserCode(), draws_random=False, second_order_at=None)
-        unraced = [option for option in all_options() if option.is_unraced and not self._why_not(option, run)]
+        unraced = [option for option in step_options() if option.is_unraced and not self._why_not(option, run)]
         self._throughout = [option.runtime(trainer) for option in unraced if option.runtime]
 
     def start_batch(self, trainer: Trainer, batch: object) -> None:
@@ -67,38 +73,44 @@ class LiveSearch:
             with runtime.standing_down_on_error():
                 self._watching.enter_context(runtime.applied(batch))
         if not trainer.training:  # validation must not compile for a plan that may yet lose
-            self.stopwatch.forget_departure()
             self._runner.switch(Plan(), pl_module)
             self._runner.start_batch(trainer, pl_module, batch)
             return
-        self.stopwatch.arrive()
-        self._runner.switch(self._plan, pl_module)
+        self._runner.switch(self.search.best if self._is_waiting else self._plan, pl_module)
         self._runner.start_batch(trainer, pl_module, batch)
         if self._steps is None:
             self._watching.enter_context(self._backward.watching())
-        if self.search.wants_profile:
+        if self.search.wants_profile and not self._is_waiting:
             self._profiler = self._profiler or Profiler(trainer.strategy.root_device)
             self._watching.enter_context(self._profiler.around_the_step(trainer))
-        self.stopwatch.start(trainer, batch)
+        self._stopwatch.start(trainer, batch)
 
     def release(self) -> None:
         self._watching.close()
 
-    def end_batch(self, trainer: Trainer) -> bool:
+    @property
+    def step_gain(self) -> float:
+        """What the search's own steps gained or lost is in its totals."""
+        return self.search.speedup if self._is_waiting else 1.0
+
+    def end_batch(self, trainer: Trainer, must_wait: bool) -> bool:
         """Returns whether the search is over."""
         self.release()
-        has_sample = trainer.training and self.stopwatch.stop(trainer)
+        has_sample = trainer.training and self._stopwatch.stop(trainer)
         self._runner.end_batch(trainer, trainer.lightning_module)
-        if not trainer.training:
-            return False
-        is_over = has_sample and self._advance(trainer)
-        self.stopwatch.depart()
-        return is_over
+        return has_sample and self._advance(trainer, must_wait)
 
-    def _advance(self, trainer: Trainer) -> bool:
+    def _advance(self, trainer: Trainer, must_wait: bool) -> bool:
         runner = self._runner
         compile_seconds = runner.compilation.report.compile_seconds
-        sample = self.stopwatch.take(trainer, runner.was_steady(), compile_seconds, runner.fault(self.search.best))
+        fault = runner.fault(self.search.best)
+        sample = self._stopwatch.take(trainer, runner.was_steady(), compile_seconds, fault, must_wait)
+        was_waiting = self._is_waiting
+        self._is_waiting = sample.must_wait and self._steps is not None
+        self.first_step += (trainer.global_step - self._step_before) * was_waiting
+        self._step_before = trainer.global_step
+        if was_waiting:
+            return False
         if self._steps is None:
             return not self._begin(trainer)
         if self.search.wants_profile:
@@ -138,7 +150,7 @@ class LiveSearch:
         code = read_user_code(model, callbacks_of(trainer))
         second_order_at = self._backward.second_order_at
         run = RunFacts(trainer, self._configs, self._first_batch, code, self._has_drawn(model), second_order_at)
-        options = all_options()
+        options = step_options()
         return Outlook(
             why_not={option.name: self._why_not(option, run) for option in options},
             replaced={option.name: {o.name for o in options if option.replaces(o, run)} for option in options},
@@ -165,26 +177,11 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._start = 0.0
-        self._end: float | None = None
         self._seconds = 0.0  # these four are of the sample that is being taken
         self._size = 0
         self._batches = 0
         self._first_step = 0
-        self._waits: list[float] = []
         self._works: list[float] = []
-
-    @property
-    def waiting_share(self) -> float:
-        """Of the time from one batch to the next. Medians leave out the rare validation and checkpoint."""
-        if not self._waits:
-            return 0.0
-        wait = statistics.median(self._waits)
-        return wait / (wait + statistics.median(self._works) or 1.0)
-
-    def arrive(self) -> None:
-        """A batch has come."""
-        if self._end is not None:
-            self._waits.append(clock() - self._end)
 
     def start(self, trainer: Trainer, batch: object) -> None:
         if not self._batches:
@@ -200,20 +197,15 @@ class Stopwatch:
         self._batches += 1
         return self._batches >= trainer.accumulate_grad_batches or trainer.global_step != self._first_step
 
-    def depart(self) -> None:
-        self._end = clock()
-
-    def forget_departure(self) -> None:
-        """What comes next is no wait for data."""
-        self._end = None
-
-    def take(self, trainer: Trainer, is_steady: bool, compile_seconds: float, fault: str | None) -> Sample:
+    def take(
+        self, trainer: Trainer, is_steady: bool, compile_seconds: float, fault: str | None, must_wait: bool = False
+    ) -> Sample:
         seconds = max(self._seconds, 1e-9)
         steps_left = batches_left(trainer) / trainer.accumulate_grad_batches
         steps_left = min(
             steps_left, _seconds_left(trainer) / max(statistics.median(self._works[-20:]), 1e-9) / self._batches
         )
-        figures = [seconds, max(self._size, 1), not is_steady, compile_seconds, bool(fault), -steps_left]
+        figures = [seconds, max(self._size, 1), not is_steady, compile_seconds, bool(fault), -steps_left, must_wait]
         if trainer.world_size > 1:  # the worst of each
             own = torch.tensor(figures, dtype=torch.float32, device=trainer.strategy.root_device)
             figures = trainer.strategy.all_gather(own).amax(0).tolist()
@@ -221,7 +213,7 @@ class Stopwatch:
         self._size = 0
         self._batches = 0
         fault = fault or ("it failed on another rank" if figures[4] else None)
-        return Sample(figures[0], figures[1], not figures[2], figures[3], fault, -figures[5])
+        return Sample(figures[0], figures[1], not figures[2], figures[3], fault, -figures[5], bool(figures[6]))
 
 
 def _now(trainer: Trainer) -> float:

@@ -48,11 +48,8 @@ class Plan:
 
     @property
     def name(self) -> str:
-        """What is compiled comes first, and what changes the process comes last."""
-        options = sorted(
-            self.options,
-            key=lambda o: (not o.selector, not (o.refines or o.rewrite), o.is_process_wide, o.order, o.name),
-        )
+        """What is compiled comes first. What changes the process comes last, but for what acts between steps."""
+        options = sorted(self.options, key=_place_in_a_name)
         return " + ".join([_EAGER] * (not self.compiles) + [option.name for option in options])
 
     @property
@@ -68,6 +65,10 @@ class Plan:
         """The options that its graphs depend on. Plans that agree in these share their compiled code."""
         options = (o for o in self.options if o.selector or o.refines or o.inductor or o.rewrite or o.changes_graphs)
         return Plan(frozenset(options if self.compiles else ()))
+
+    @property
+    def for_steps(self) -> "Plan":
+        return Plan(frozenset(option for option in self.options if option.loop is None))
 
     @property
     def inductor_options(self) -> dict[str, object]:
@@ -104,3 +105,8 @@ class Plan:
         if config.use_torch is None and any(option.backend == "thunder" for option in self.options):
             return dataclasses.replace(config, use_thunder=True)
         return dataclasses.replace(config, torch_kwargs={"options": self.inductor_options})
+
+
+def _place_in_a_name(option: Option) -> tuple:
+    is_last = (option.loop is not None, option.is_process_wide)
+    return not option.selector, not (option.refines or option.rewrite), is_last, option.order, option.name

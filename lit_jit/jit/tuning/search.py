@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lit_jit.jit.measure.profile import PRESUMED
 from lit_jit.jit.report import TrialReport
 from lit_jit.jit.selection.selectors import STEP
-from lit_jit.jit.tuning.options import all_options
+from lit_jit.jit.tuning.options import step_options
 from lit_jit.jit.tuning.options.base import Option
 from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.race import Budget, Guesses, Race, Sample, Sizes
@@ -87,6 +87,11 @@ class Search:
     def compile_seconds(self) -> float:
         return sum(self._compile_seconds.values())
 
+    @property
+    def saved_seconds(self) -> float:
+        """By its own steps against eager ones, compiling aside."""
+        return self.steps * self.eager_seconds - self.seconds + self.compile_seconds if self.eager_seconds else 0.0
+
     def trials(self, is_final: bool) -> list[TrialReport]:
         """A plan's time is eager's over its measured gain, so that the machine's drift does not show."""
         trials = []
@@ -111,7 +116,7 @@ class Search:
     def run(self, outlook: Outlook) -> Steps:
         self._outlook = outlook
         self.not_tried = {name: reason for name, reason in outlook.why_not.items() if reason}
-        options = [option for option in all_options() if option.name not in self.not_tried]
+        options = [option for option in step_options() if option.name not in self.not_tried]
         yield from self._measure_eager()
         self._budget = Budget(outlook.guesses.to_start)
         yield from self._profile()

@@ -19,7 +19,8 @@ from lit_jit.jit.report import JitReport
 from lit_jit.jit.tuning import wording
 from lit_jit.jit.tuning.audit import Audit
 from lit_jit.jit.tuning.live import LiveSearch
-from lit_jit.jit.tuning.options import Permissions, all_options
+from lit_jit.jit.tuning.loop_options import LoopOptions
+from lit_jit.jit.tuning.options import Permissions, step_options
 from lit_jit.jit.tuning.plan_store import Recollection, StoredPlan
 from lit_jit.jit.tuning.plans import Plan
 from lit_jit.jit.tuning.runner import PlanRunner
@@ -27,7 +28,6 @@ from lit_jit.jit.tuning.search import UNPAID
 
 _MUCH_LONGER = 4  # times as long as a run that was too short for some trials. Such a run searches again.
 _ENDLESS = 10**12  # batches. JSON has no infinity.
-_MOSTLY = 0.5
 _REMEMBERING = "remembering its plan"
 
 
@@ -52,6 +52,8 @@ class Tuner(Engine):
         self._permissions = permissions
         self._live: LiveSearch | None = None
         self._audit: Audit | None = None
+        self._loop: LoopOptions | None = None
+        self._saved_in_search = 0.0
         self._choice: StoredPlan | None = None
         self._has_begun = False  # whether this fit has had its first training batch
         self._origin: str | None = None  # of a choice that was made elsewhere, until it has been announced
@@ -63,6 +65,23 @@ class Tuner(Engine):
     @property
     def runs_custom_ops(self) -> bool:
         return self._runner.compilation.runs_custom_ops
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._runner.compilation.compile_seconds
+
+    @property
+    def step_gain(self) -> float | None:
+        if self._live:
+            return self._live.step_gain
+        if self._audit and self._audit.is_eager:
+            return 1.0
+        return self._choice.speedup if self._choice else None
+
+    @property
+    def saved_seconds(self) -> float:
+        in_search = self._live.search.saved_seconds if self._live else self._saved_in_search
+        return in_search + (self._loop.saved_seconds if self._loop else 0.0)
 
     def save(self, checkpoint: dict) -> None:
         if not self._live:
@@ -104,8 +123,14 @@ class Tuner(Engine):
             if self._is_borrowed or not self._serves(self._choice):
                 self._begin(trainer, batch)
             self._start_audit()
+            self._saved_in_search = 0.0
+            if self._live or self._choice:
+                self._loop = LoopOptions(trainer, self._named, self._permissions, _may_time())
+        if self._loop:
+            self._loop.start_batch(trainer)
         if self._origin:
-            rank_zero_info(f"JitTransform: using the plan '{self._report.plan}', {self._origin}.")
+            name = self._report.plan if self._named is None else self._named.name
+            rank_zero_info(f"JitTransform: using the plan '{name}', {self._origin}.")
             self._origin = None
         if self._live:
             self._live.start_batch(trainer, batch)
@@ -123,7 +148,7 @@ class Tuner(Engine):
             return
         is_over = False
         if self._live:
-            is_over = self._live.end_batch(trainer)
+            is_over = self._live.end_batch(trainer, must_wait=bool(self._loop and self._loop.is_timing))
             self._report.trials = self._live.search.trials(is_final=False)
         elif self._audit:
             self._audit.end_batch(trainer)
@@ -161,6 +186,9 @@ class Tuner(Engine):
         self._has_begun = False
         self._live = None
         self._audit = None
+        if self._loop:
+            self._loop.leave()
+        self._loop = None
 
     def _remembering(self) -> AbstractContextManager[None]:
         return self._runner.compilation.tracker.policy.at_the_cost_of(_REMEMBERING)
@@ -177,9 +205,8 @@ class Tuner(Engine):
 
     def _take_named(self, trainer: Trainer) -> None:
         if self._named is not None and not self._choice:
-            self._settle(
-                StoredPlan(self._named.name, None, trainer.strategy.root_device.type), trainer, origin="as given"
-            )
+            choice = StoredPlan(self._named.for_steps.name, None, trainer.strategy.root_device.type)
+            self._settle(choice, trainer, origin="as given")
 
     def _if_permitted(self, choice: StoredPlan | None) -> StoredPlan | None:
         options = Plan.named(choice.plan).options if choice else ()
@@ -217,7 +244,7 @@ class Tuner(Engine):
     def _conclude(self, trainer: Trainer) -> None:
         assert self._live is not None
         search = self._live.search
-        waiting_share = self._live.stopwatch.waiting_share
+        self._saved_in_search = search.saved_seconds
         first_step = self._live.first_step
         self._live = None
         short_run = self._run_length if UNPAID in search.not_tried.values() else None
@@ -229,16 +256,13 @@ class Tuner(Engine):
         self._report.trials = search.trials(is_final=True)
         # Options that the search never reached have no entry of its own.
         tried = {option.name for trial in self._report.trials for option in Plan.named(trial["name"]).options}
-        left_out = [option.name for option in all_options() if option.name not in tried]
+        left_out = [option.name for option in step_options() if option.name not in tried]
         self._report.not_tried = {name: search.not_tried.get(name, "the run ended first") for name in left_out}
         self._notes = wording.notes(search, compiles=bool(self._configs))
         rank_zero_info(wording.announcement(search, first_step, trainer.global_step))
         if offer := wording.offer(search):
             self._notes.append(offer)
             rank_zero_info(f"JitTransform: {offer}")
-        if waiting_share > _MOSTLY:
-            self._notes.append(wording.waiting(waiting_share))
-            rank_zero_info(f"JitTransform: {self._notes[-1]}")
         self._keep(choice, trainer)
         self._recollection.share(choice)
 
@@ -303,6 +327,8 @@ class Tuner(Engine):
         self._report.coverage = current.coverage
         self._report.left_eager = current.left_eager
         self._report.notes = current.notes + self._notes
+        if self._loop:
+            self._loop.show(self._report, is_chosen=self._choice is not None)
 
 
 def _may_time() -> bool:

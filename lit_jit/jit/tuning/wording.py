@@ -3,7 +3,7 @@
 import math
 
 from lit_jit.jit.measure.profile import PRESUMED
-from lit_jit.jit.tuning.options import NOT_ALLOWED, all_options
+from lit_jit.jit.tuning.options import NOT_ALLOWED, step_options
 from lit_jit.jit.tuning.search import NO_ROOM, UNPAID, Search
 
 _WORTH_A_LINE = 1.1
@@ -35,7 +35,7 @@ def announcement(search: Search, first_step: int, global_step: int) -> str:
 def notes(search: Search, compiles: bool) -> list[str]:
     """Of the options that a longer run might have tried, and of what ruled out every compiled plan."""
     found = []
-    reasons = {search.not_tried.get(option.name) for option in all_options() if option.selector}
+    reasons = {search.not_tried.get(option.name) for option in step_options() if option.selector}
     if compiles and len(reasons) == 1 and reasons.isdisjoint([None, UNPAID, NO_ROOM]):
         found.append(f"Nothing was compiled, since {reasons.pop()}.")
     for reason in (UNPAID, NO_ROOM):
@@ -46,20 +46,13 @@ def notes(search: Search, compiles: bool) -> list[str]:
 
 def offer(search: Search) -> str | None:
     """What the most promising permission would gain. About two thirds of an option's best case come true."""
-    forbidden = [option for option in all_options() if search.not_tried.get(option.name) == NOT_ALLOWED]
+    forbidden = [option for option in step_options() if search.not_tried.get(option.name) == NOT_ALLOWED]
     speeds = {option.name: 1 / (1 - 2 / 3 * option.shortens(search.shares)) for option in forbidden}
     best = max(speeds, key=speeds.__getitem__, default=None)
     if best is None or search.shares == PRESUMED or speeds[best] < _WORTH_A_LINE:
         return None
     return (
         f"allow=[{best!r}] would probably make the step {speeds[best]:.1f} times as fast again, with coarser rounding."
-    )
-
-
-def waiting(share: float) -> str:
-    return (
-        f"The run waits for its data loader {share:.0%} of the time, and no plan shortens that. "
-        "Give the DataLoader more num_workers, or prepare the data beforehand."
     )
 
 

@@ -21,6 +21,11 @@ def all_options() -> tuple[Option, ...]:
     return tuple(sorted(found, key=lambda option: (option.order, option.name)))
 
 
+def step_options() -> list[Option]:
+    """Those that the search races."""
+    return [option for option in all_options() if option.loop is None]
+
+
 def check_names_given(allow: Iterable[str], skip: Iterable[str]) -> None:
     known = [option.name for option in all_options()]
     if unknown := [name for name in skip if name not in known]:

@@ -85,9 +85,40 @@ class RuntimeOption:
         """Undoes whatever had to last from one batch to the next."""
 
 
+class LoopOption:
+    """An option that acts between steps, from a fit's first training batch to its end. It judges itself."""
+
+    def __init__(self, trainer: Trainer, is_named: bool) -> None:
+        """`is_named` says that the user's plan names it, so that it need not win first."""
+
+    @property
+    def why_not(self) -> str | None:
+        """None while it is at work, and so a part of the plan."""
+        return None
+
+    @property
+    def saved_seconds(self) -> float:
+        return 0.0
+
+    @property
+    def is_timing(self) -> bool:
+        """While it compares times, the step's own search waits."""
+        return False
+
+    @property
+    def notes(self) -> list[str]:
+        return []
+
+    def start_batch(self, trainer: Trainer) -> None:
+        """Of training or validation."""
+
+    def leave(self) -> None:
+        """Hands back whatever it has changed."""
+
+
 @dataclass(frozen=True, eq=False)
 class Option:
-    """One change to the way in which a step runs. Each graph that it changes is checked against eager before it trains.
+    """One change to the way in which a fit runs. Each graph that it changes is checked against eager before it trains.
 
     Attributes:
         name: Its part of a plan's name. Checkpoints and users' scripts hold it.
@@ -97,6 +128,7 @@ class Option:
         shortens: From a step's profile, the share of that step which it saves at best.
         replaces: Whether it takes another option's place in a plan.
         stands_down: Asked before each batch. Given a reason, the plan goes on without it and warns.
+        loop: Builds an option that acts between steps. Of the other fields, only `needs_permission` counts for it.
         runtime: Builds the part of it that needs no compiler.
         in_compiled_step: Whether that part is applied also where the whole step is compiled.
         in_evaluation: Whether it is applied also to batches that do not train.
@@ -125,6 +157,7 @@ class Option:
     shortens: Callable[[Shares], float] = attrgetter("fusable")
     replaces: Callable[["Option", RunFacts], bool] = lambda other, run: False
     stands_down: Callable[[Trainer], str | None] = lambda trainer: None
+    loop: Callable[[Trainer, bool], LoopOption] | None = None
     runtime: Callable[[Trainer], RuntimeOption] | None = None
     in_compiled_step: bool = True
     in_evaluation: bool = False

@@ -1,0 +1,54 @@
+"""One project's `fit` under one contender, for `benchmarks.fit`."""
+
+import argparse
+import json
+import time
+from importlib import import_module
+from pathlib import Path
+
+import lightning as L
+import torch
+
+from benchmarks.projects import PROJECTS
+from lit_jit import JitTransform
+
+EAGER = "eager"
+COMPILED = "torch.compile"
+_ARGUMENTS = {
+    "tune=True": {"tune": True},
+    "tune=True, all allowed": {"tune": True, "allow": ["bf16", "tf32", "loader workers"]},
+}
+CONTENDERS = [EAGER, COMPILED, *_ARGUMENTS]
+
+
+def fit(name: str, contender: str, data: Path, logs: Path, seed: int, epochs: int | None) -> dict:
+    project = import_module(f"benchmarks.projects.{name}")
+    L.seed_everything(seed)
+    model, *loaders = project.build(data)
+    start = time.perf_counter()  # building a contender imports the compiler, which its user waits for too
+    callbacks = [JitTransform(**_ARGUMENTS[contender])] if contender in _ARGUMENTS else []
+    if contender == COMPILED:
+        model.forward = torch.compile(model.forward)  # Dynamo 2.13 crashes on the `self.log` of a whole step
+    trainer = L.Trainer(max_epochs=epochs or project.EPOCHS, devices=1, default_root_dir=logs, callbacks=callbacks[:])
+    trainer.fit(model, *loaders)
+    result = {"seconds": time.perf_counter() - start, "val_loss": float(trainer.callback_metrics["val_loss"])}
+    for transform in callbacks:
+        result |= {"report": transform.report.to_dict(), "table": str(transform.report)}
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("project", choices=PROJECTS)
+    parser.add_argument("contender", choices=CONTENDERS)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("result", type=Path, help="a JSON file; the Trainer writes beside it")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--epochs", type=int)
+    given = parser.parse_args()
+    result = fit(given.project, given.contender, given.data, given.result.parent, given.seed, given.epochs)
+    given.result.write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

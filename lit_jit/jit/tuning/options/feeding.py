@@ -1,0 +1,102 @@
+"""`batched fetch` and `loader workers`: see `lit_jit.jit.feeding`."""
+
+from collections.abc import Iterator
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from lit_jit.jit.compat.loaders import why_not_torchs_own
+from lit_jit.jit.compat.loops import Slot, slots
+from lit_jit.jit.feeding.batched import BatchedFetch, why_not_batched
+from lit_jit.jit.feeding.feed import Feed, StandIn
+from lit_jit.jit.tuning.options.base import LoopOption, Option
+
+_Place = tuple[str, int]  # a stage, and a loader's number in it
+_NO_LOADER = "the run has no loader that it suits"
+
+
+class _OnEachPass(LoopOption):
+    """Meets each iterator of a training or validation loader once, unless another option has taken its place."""
+
+    def __init__(self, trainer: Trainer, is_named: bool) -> None:
+        super().__init__(trainer, is_named)
+        self._met: dict[_Place, Iterator] = {}
+
+    def start_batch(self, trainer: Trainer) -> None:
+        for slot in slots(trainer):
+            place = ("training" if trainer.training else "validation", slot.number)
+            iterator = slot.iterators[slot.position]
+            if iterator is not self._met.get(place) and not isinstance(iterator, StandIn):
+                self._met[place] = iterator
+                self.join(trainer, place, slot)
+
+    def join(self, trainer: Trainer, place: _Place, slot: Slot) -> None:
+        raise NotImplementedError
+
+
+class OneIndexing(_OnEachPass):
+    def __init__(self, trainer: Trainer, is_named: bool) -> None:
+        super().__init__(trainer, is_named)
+        self._fetches: dict[_Place, BatchedFetch] = {}
+
+    @property
+    def why_not(self) -> str | None:
+        return _first_unless_any_works([fetch.why_not for fetch in self._fetches.values()])
+
+    @property
+    def saved_seconds(self) -> float:
+        return sum(fetch.saved_seconds for fetch in self._fetches.values())
+
+    def join(self, trainer: Trainer, place: _Place, slot: Slot) -> None:
+        own = slot.iterators[slot.position]
+        fetch = self._fetches.setdefault(place, BatchedFetch())
+        fetch.why_not = fetch.why_not or why_not_torchs_own(slot.loader, own)
+        if fetch.why_not is None and isinstance(slot.loader, DataLoader):
+            fetch.why_not = why_not_batched(slot.loader)
+            if fetch.why_not is None:
+                slot.iterators[slot.position] = StandIn(fetch.batches(slot.loader, own).__next__)
+
+
+class LoaderWorkers(_OnEachPass):
+    def __init__(self, trainer: Trainer, is_named: bool) -> None:
+        super().__init__(trainer, is_named)
+        self._is_named = is_named
+        self._feeds: dict[_Place, Feed] = {}
+
+    @property
+    def why_not(self) -> str | None:
+        return _first_unless_any_works([feed.why_not for feed in self._feeds.values()])
+
+    @property
+    def saved_seconds(self) -> float:
+        return sum(feed.saved_seconds for feed in self._feeds.values())
+
+    @property
+    def is_timing(self) -> bool:
+        return any(feed.is_timing for (stage, _), feed in self._feeds.items() if stage == "training")
+
+    @property
+    def notes(self) -> list[str]:
+        settings = {place: feed.setting for place, feed in self._feeds.items() if feed.setting}
+        return [
+            f"The {stage} loader{f' {number}' if number else ''} runs with num_workers={workers}, "
+            f"prefetch_factor={depth} and pin_memory={pins}."
+            for (stage, number), (workers, depth, pins) in settings.items()
+        ]
+
+    def join(self, trainer: Trainer, place: _Place, slot: Slot) -> None:
+        if place not in self._feeds:
+            self._feeds[place] = Feed(trainer, self._is_named)
+        self._feeds[place].join(slot)
+
+    def leave(self) -> None:
+        for feed in self._feeds.values():
+            feed.leave()
+
+
+def _first_unless_any_works(reasons: list[str | None]) -> str | None:
+    return None if None in reasons else next(iter(reasons), _NO_LOADER)
+
+
+BATCHED_FETCH = Option("batched fetch", 200, loop=OneIndexing)
+LOADER_WORKERS = Option("loader workers", 210, needs_permission=True, loop=LoaderWorkers)
