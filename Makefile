@@ -9,7 +9,7 @@ NEEDS_CAUSAL_LM := tests/jit/tuning/test_kernels.py
 # One thread a worker: the models are tiny, and most of the time goes to tracing and importing.
 pytest = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2 --dist worksteal -m "$(MARKS)" $(ARGS)
 
-.PHONY: run test test-all lint smoke bench bench-dpo bench-callback gpu-check reference test-torch test-oldest test-newest test-light test-libraries
+.PHONY: run test test-all lint smoke bench bench-dpo bench-callback bench-fit gpu-check reference test-torch test-oldest test-newest test-light test-libraries
 
 run: $(READY)
 	$(BIN)/python -m recipes.squad --data sample $(ARGS)
@@ -38,6 +38,13 @@ bench bench-dpo: $(READY)
 
 bench-callback: $(READY)
 	$(BIN)/python -m benchmarks.callback $(ARGS)
+
+# Two of its projects come from public libraries, which pin versions of their own.
+FIT_LIBRARIES := lightning tensorboard rich 'tokenizers<1' pillow matplotlib chemprop pytorch-forecasting
+bench-fit:
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet torch==$(TORCH) $(FIT_LIBRARIES)
+	.venv-bench/bin/python -m benchmarks.fit $(ARGS)
 
 # Installs nothing: it is meant for a GPU machine with no network.
 gpu-check:

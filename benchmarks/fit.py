@@ -5,20 +5,16 @@ python -m benchmarks.fit [--projects PROJECT ...] [--contenders CONTENDER ...] [
 
 import argparse
 import json
-import os
-import pty
 import statistics
-import subprocess
 import sys
 import tempfile
-import termios
-from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.chart import fit_chart
 from benchmarks.fit_once import CONTENDERS, EAGER
+from benchmarks.pauses import Runner, take_turns
 from benchmarks.process import cold_environment, environment
 from benchmarks.projects import FROM_LIBRARIES, PROJECTS
 
@@ -26,27 +22,20 @@ _NEAR = 0.02  # of eager's validation loss
 _OTHER_SEEDS = (1, 2)
 
 
-def run(project: str, contender: str, data: Path, seed: int = 0, epochs: int | None = None) -> dict:
-    """In a process of its own, on a terminal, so that the progress bar draws as it does for a user."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        result = Path(folder, "result.json")
-        command = [sys.executable, "-m", "benchmarks.fit_once", project, contender, str(data), str(result)]
-        command += [f"--seed={seed}", *[f"--epochs={epochs}"] * bool(epochs)]
-        screen, terminal = pty.openpty()
-        termios.tcsetwinsize(terminal, (40, 120))
-        env = cold_environment(Path(folder)) | {"TERM": "xterm-256color"}
-        with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=terminal, stderr=terminal):
-            os.close(terminal)
-            last_words = _read_to_the_end(screen)
-        return json.loads(result.read_text()) if result.exists() else {"error": last_words}
-
-
-def _read_to_the_end(screen: int) -> str:
-    tail = b""
-    with open(screen, "rb", buffering=0) as file, suppress(OSError):  # which is how a terminal ends
-        while chunk := file.read(65536):
-            tail = (tail + chunk)[-1500:]
-    return tail.decode(errors="replace")
+def run(project: str, contenders: list[tuple[str, int]], data: Path, epochs: int | None) -> list[dict]:
+    """One fit for each contender and seed. They take turns."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        results = [Path(tempfile.mkdtemp(dir=scratch), "result.json") for _ in contenders]
+        runners = []
+        for (contender, seed), result in zip(contenders, results, strict=True):
+            command = [sys.executable, "-m", "benchmarks.fit_once", project, contender, str(data), str(result)]
+            command += [f"--seed={seed}", *[f"--epochs={epochs}"] * bool(epochs)]
+            runners.append(Runner(command, cold_environment(result.parent)))
+        take_turns(runners)
+        return [
+            json.loads(result.read_text()) if result.exists() else {"error": runner.last_words}
+            for result, runner in zip(results, runners, strict=True)
+        ]
 
 
 def measure(project: str, contenders: list[str], rounds: int, epochs: int | None) -> dict:
@@ -54,16 +43,15 @@ def measure(project: str, contenders: list[str], rounds: int, epochs: int | None
         data = Path(folder)
         if write_data := getattr(import_module(f"benchmarks.projects.{project}"), "write_data", None):
             write_data(data)
-        runs: dict[str, list[dict]] = {name: [] for name in contenders}
-        for number in range(rounds):
-            for name in contenders[:: -1 if number % 2 else 1]:
-                runs[name].append(run(project, name, data, epochs=epochs))
+        by_round = [run(project, [(name, 0) for name in contenders], data, epochs) for _ in range(rounds)]
+        runs = {name: [found[number] for found in by_round] for number, name in enumerate(contenders)}
         if error := next((each["error"] for each in runs[EAGER] if "error" in each), None):
             raise SystemExit(f"{project} fails in eager:\n{error}")
         eager_losses = [runs[EAGER][0]["val_loss"]]
         losses = [each["val_loss"] for found in runs.values() for each in found if "val_loss" in each]
         if not all(is_as_good(loss, eager_losses) for loss in losses):
-            eager_losses += [run(project, EAGER, data, seed, epochs)["val_loss"] for seed in _OTHER_SEEDS]
+            others = run(project, [(EAGER, seed) for seed in _OTHER_SEEDS], data, epochs)
+            eager_losses += [each["val_loss"] for each in others]
     return {name: figures(found, runs[EAGER], eager_losses) for name, found in runs.items()}
 
 

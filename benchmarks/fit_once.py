@@ -9,8 +9,8 @@ from pathlib import Path
 import lightning as L
 import torch
 
+from benchmarks.pauses import Pauses
 from benchmarks.projects import PROJECTS
-from lit_jit import JitTransform
 
 EAGER = "eager"
 COMPILED = "torch.compile"
@@ -25,14 +25,16 @@ def fit(name: str, contender: str, data: Path, logs: Path, seed: int, epochs: in
     project = import_module(f"benchmarks.projects.{name}")
     L.seed_everything(seed)
     model, *loaders = project.build(data)
-    start = time.perf_counter()  # building a contender imports the compiler, which its user waits for too
-    callbacks = [JitTransform(**_ARGUMENTS[contender])] if contender in _ARGUMENTS else []
+    pauses = Pauses()
+    start = time.perf_counter()  # a contender's imports count, since its user waits for them too
+    transforms = [import_module("lit_jit").JitTransform(**_ARGUMENTS[contender])] if contender in _ARGUMENTS else []
     if contender == COMPILED:
         model.forward = torch.compile(model.forward)  # Dynamo 2.13 crashes on the `self.log` of a whole step
-    trainer = L.Trainer(max_epochs=epochs or project.EPOCHS, devices=1, default_root_dir=logs, callbacks=callbacks[:])
+    callbacks = [pauses, *transforms]
+    trainer = L.Trainer(max_epochs=epochs or project.EPOCHS, devices=1, default_root_dir=logs, callbacks=callbacks)
     trainer.fit(model, *loaders)
     result = {"seconds": time.perf_counter() - start, "val_loss": float(trainer.callback_metrics["val_loss"])}
-    for transform in callbacks:
+    for transform in transforms:
         result |= {"report": transform.report.to_dict(), "table": str(transform.report)}
     return result
 

@@ -129,6 +129,7 @@ def slow_rank(trainer: Trainer, sheet: Timesheet) -> str | None:
         if excess[cause] >= max(_LARGE * sheet.total, _LEAST_SECONDS):
             return (
                 f"ranks: The others wait for rank {int(by_rank[:, cause].argmax())}, which spent "
-                f"{excess[cause]:.1f} s longer on {list(own)[cause]} than the quickest. Their wait counts as step or other."
+                f"{excess[cause]:.1f} s longer on {list(own)[cause]} than the quickest. "
+                "Their wait counts as step or other."
             )
     return None

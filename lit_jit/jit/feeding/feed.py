@@ -4,9 +4,11 @@ import multiprocessing
 import statistics
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
@@ -25,6 +27,7 @@ _OBJECT_OVER_PICKLE = 5
 _RESERVE_BYTES = 256 * 2**20
 _LEAST_TIMEOUT = 20  # seconds. A worker that has died or hangs is noticed after that.
 _TIMEOUT_OVER_WORK = 20
+_REMEMBERED_WAITS = 256
 _CHANGES = "the data set or its sampler changes within an epoch, as a cache or a counter does, and workers hold copies"
 clock = time.perf_counter
 
@@ -69,20 +72,41 @@ class _Timings:
         )
 
 
+class _Saving:
+    """Against the user's own loader. Its first waits and the workers' own time both overstate, so the lesser counts."""
+
+    def __init__(self) -> None:
+        self.own_waits: deque[float] = deque(maxlen=_REMEMBERED_WAITS)
+        self.cost = 0.0  # of waits, trials and checks
+        self._batches = 0
+        self._work = 0.0
+
+    def add_ours(self, cost: float, work: float) -> None:
+        self.cost += cost
+        self._batches += 1
+        self._work += work
+
+    @property
+    def seconds(self) -> float:
+        by_waits = self._batches * statistics.fmean(self.own_waits) if self.own_waits else self._work
+        return min(by_waits, self._work) - self.cost
+
+
 class Feed:
     """It serves one position among a stage's loaders, through all epochs and reloads.
 
-    The first batch of each pass comes from the user's own iterator. Before workers start on a loader, a snapshot on each
-    side of one step and one fetch shows that its data set stands still.
-
-    Attributes:
-        saved_seconds: Against the user's own loader, less what trials and checks have cost.
+    The first batch of each pass comes from the user's own iterator. Before workers start on a loader, a snapshot on
+    each side of one step and one fetch shows that its data set stands still.
     """
 
-    def __init__(self, trainer: Trainer, is_named: bool) -> None:
-        self.saved_seconds = 0.0
+    def __init__(self, trainer: Trainer, is_named: bool, is_only_feed: bool) -> None:
+        self._saving = _Saving()
         may_pin = trainer.strategy.root_device.type == "cuda"
-        limits = Limits(machine.cores_for_each_rank(trainer), self._workers_in_memory, may_pin)
+        cores = machine.cores_for_each_rank(trainer)
+        self._threads = torch.get_num_threads()
+        self._may_take_threads = trainer.training and trainer.strategy.root_device.type == "cpu" and is_only_feed
+        self._graphs_before = graphs_so_far()
+        limits = Limits(cores, self._workers_in_memory, may_pin, self._spare_threads, self._threads)
         self._search = WorkerSearch(limits, Setting(1) if is_named else None)
         self._windows = self._search.run()
         self._request = next(self._windows)
@@ -94,13 +118,16 @@ class Feed:
         self._snapshot: Snapshot | None = None
         self._is_checked = False
         self._timings = _Timings()
-        self._own_wait = (0.0, 0)  # seconds and batches
         self._longest_work = 0.0
         self._batch_bytes = 0
         self._batches = 0
         self._batches_left_in_pass = 0.0
         self._departure: float | None = None
         self._is_warm = False  # whether the workers have delivered a batch
+
+    @property
+    def saved_seconds(self) -> float:
+        return self._saving.seconds
 
     @property
     def setting(self) -> Setting | None:
@@ -132,7 +159,7 @@ class Feed:
         slot.iterators[slot.position] = StandIn(self._next_batch)
         self._guarded(self._start_pass)
         self._departure = clock()
-        self.saved_seconds -= self._departure - start
+        self._saving.cost += self._departure - start
 
     def leave(self) -> None:
         """The rest of the pass comes from the user's own iterator."""
@@ -140,6 +167,8 @@ class Feed:
             self._supply.take_back()
         if self._workers:
             self._workers.stop()
+            if self._workers.setting.threads:
+                torch.set_num_threads(self._threads)
         self._workers = None
 
     def _start_pass(self) -> None:
@@ -178,11 +207,10 @@ class Feed:
         self._batches += 1
         self._batches_left_in_pass -= 1
         self._longest_work = max(self._longest_work, delivery.seconds)
-        seconds, batches = self._own_wait
         if is_ours:
-            self.saved_seconds += seconds / max(batches, 1) - wait - self._search.slowdown
+            self._saving.add_ours(wait + self._search.slowdown, delivery.seconds / max(self._loader.num_workers, 1))
         elif not self._workers:
-            self._own_wait = (seconds + wait, batches + 1)
+            self._saving.own_waits.append(wait)
         is_typical = self._is_warm if is_ours else self._request.setting is None
         self._is_warm |= is_ours
         if is_typical and self._departure is not None:
@@ -193,7 +221,7 @@ class Feed:
             self._end_window()
         self._follow_request()
         self._departure = clock()
-        self.saved_seconds -= self._departure - delivered
+        self._saving.cost += self._departure - delivered
 
     def _end_window(self) -> None:
         if self._workers and machine.free_memory() < _RESERVE_BYTES:
@@ -219,6 +247,8 @@ class Feed:
             timeout = max(_LEAST_TIMEOUT, _TIMEOUT_OVER_WORK * self._longest_work, self._loader.timeout)
             self._workers = Workers(self._loader, setting, self._snapshot.generators, timeout)
             self._is_warm = False
+            if setting.threads:
+                torch.set_num_threads(setting.threads)
         self._supply.hand_over(self._workers)
 
     def _stands_still(self) -> bool:
@@ -256,6 +286,10 @@ class Feed:
         trained = trainer.fit_loop.epoch_loop.total_batch_idx + 1
         return self._batches_left_in_pass + so_far / max(trained, 1) * batches_left(trainer)
 
+    def _spare_threads(self) -> int:
+        """Graphs would be compiled again for another number of threads."""
+        return self._threads - 1 if self._may_take_threads and graphs_so_far() == self._graphs_before else 0
+
     def _workers_in_memory(self, depth: int) -> int:
         """Each rank on this machine may take its share of half of what is free."""
         queued = (depth + 1) * self._batch_bytes
@@ -263,6 +297,11 @@ class Feed:
         rooms = ((machine.free_memory() - _RESERVE_BYTES) / each, machine.free_shared_memory() / queued)
         running = self._workers.setting.workers if self._workers else 0
         return int(max(min(rooms) / self._trainer.num_devices + running, 0) / 2)
+
+
+def graphs_so_far() -> int:
+    from torch._dynamo.utils import counters
+    return counters["stats"]["unique_graphs"]
 
 
 def _why_not_forked(loader: object) -> str | None:

@@ -57,6 +57,8 @@ class Limits:
     cores: float
     workers_in_memory: Callable[[int], int]  # at a prefetch depth
     may_pin: bool
+    spare_threads: Callable[[], int] = lambda: 0  # how many of the step's threads may give way to workers
+    threads: int = 1
 
 
 Windows = Generator[Request, Window, None]
@@ -122,7 +124,17 @@ class WorkerSearch:
             self.why_not = NO_MEMORY
             return pinned
         fewer = [] if self.best else [setting._replace(workers=max(setting.workers // 2, 1))]
-        return [setting, *fewer, *pinned]
+        return [setting, *fewer, *self._with_own_cores(setting, window), *pinned]
+
+    def _with_own_cores(self, setting: Setting, window: Window) -> list[Setting]:
+        """A step on every core waits for whichever of its threads a worker has pushed aside."""
+        limits = self._limits
+        busy = math.ceil(min(window.work * window.cpu_share / max(window.rest, 1e-6), setting.workers))
+        given = min(busy - max(int(limits.cores) - limits.threads, 0), limits.spare_threads())
+        if given < 1 or setting.threads:
+            return []
+        workers = min(setting.workers, math.ceil(min(busy, limits.cores - 1) / max(window.cpu_share, 0.5) - 0.5))
+        return [setting._replace(workers=max(workers, 1), threads=limits.threads - given)]
 
     def _enough_for(self, window: Window) -> Setting | None:
         """Enough workers to keep up with the step, and enough batches ready to outlast the longest stall."""
@@ -137,7 +149,7 @@ class WorkerSearch:
         while depth > now.depth and self._limits.workers_in_memory(depth) < workers:
             depth //= 2
         workers = min(workers, self._limits.workers_in_memory(depth))
-        return Setting(workers, depth, now.pins) if workers >= max(now.workers, 1) else None
+        return now._replace(workers=workers, depth=depth) if workers >= max(now.workers, 1) else None
 
 
 def _rounded_up(number: float) -> int:

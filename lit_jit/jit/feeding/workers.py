@@ -18,6 +18,7 @@ class Setting(NamedTuple):
     workers: int
     depth: int = 2  # torch's `prefetch_factor`
     pins: bool = False
+    threads: int | None = None  # for the step, in place of torch's own number
 
 
 class Order(NamedTuple):

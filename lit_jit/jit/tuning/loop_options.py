@@ -1,4 +1,4 @@
-"""Runs the options that act between steps. They change no step, so they have no race, and each fit starts them afresh."""
+"""Runs the options that act between steps. They change no step, so they have no race. Each fit starts them anew."""
 
 from collections.abc import Callable
 from contextlib import suppress

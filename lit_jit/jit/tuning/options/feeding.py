@@ -80,13 +80,13 @@ class LoaderWorkers(_OnEachPass):
         settings = {place: feed.setting for place, feed in self._feeds.items() if feed.setting}
         return [
             f"The {stage} loader{f' {number}' if number else ''} runs with num_workers={workers}, "
-            f"prefetch_factor={depth} and pin_memory={pins}."
-            for (stage, number), (workers, depth, pins) in settings.items()
+            f"prefetch_factor={depth} and pin_memory={pins}{f', beside a step on {threads} thread(s)' if threads else ''}."
+            for (stage, number), (workers, depth, pins, threads) in settings.items()
         ]
 
     def join(self, trainer: Trainer, place: _Place, slot: Slot) -> None:
         if place not in self._feeds:
-            self._feeds[place] = Feed(trainer, self._is_named)
+            self._feeds[place] = Feed(trainer, self._is_named, len(slots(trainer)) == 1)
         self._feeds[place].join(slot)
 
     def leave(self) -> None:
