@@ -22,7 +22,7 @@ _real_clock = time.perf_counter
 
 
 class Pauses(L.Callback):
-    """From here on `time.perf_counter` stands still during pauses, also in workers. Build it before importing lit_jit."""
+    """It stops `time.perf_counter` during pauses, also in workers. Build it before importing lit_jit."""
 
     def __init__(self) -> None:
         self._times = multiprocessing.RawArray("d", [math.inf, 0.0])  # the start of this pause, and all before it

@@ -15,7 +15,7 @@ from lit_jit.jit.report import JitReport
 _LARGE = 0.1  # of the fit
 _LARGE_FOR_THE_INEVITABLE = 0.25
 _LEAST_SECONDS = 1
-_BURSTY = 0.25  # the share of the batches that has all the waiting
+_STALL = 4  # times the mean wait
 _WORTH_A_LINE = 1.1
 _WORKERS = "loader workers"
 _FIXED = {
@@ -66,6 +66,8 @@ class Advisor:
                 f"{self.sheet[kinds.SAVING].count} checkpoint(s) were written. Raise ModelCheckpoint's "
                 "every_n_train_steps or every_n_epochs, or set its save_weights_only."
             )
+        if kind == kinds.FETCHING and _WORKERS in (self.report.plan or ""):
+            return "The run waits for its data even with workers. Prepare the data beforehand, or give it more cores."
         if kind == kinds.FETCHING:
             return f"{self._on_waiting()} {self._on_our_workers()}".strip()
         if kind == kinds.LOGGERS:
@@ -79,7 +81,8 @@ class Advisor:
     def _on_waiting(self) -> str:
         waits = self.sheet[kinds.FETCHING]
         workers = f"more num_workers than its {loops.users_workers(self.trainer)}"
-        if waits.seconds**2 < _BURSTY * waits.count * self.watcher.squared_waits:
+        stall = _STALL * waits.seconds / waits.count
+        if sum(seconds for most, seconds in self.watcher.waits_by_length.items() if most > stall) > waits.seconds / 2:
             stalls = f"The run waits for its data loader in bursts, of up to {self.watcher.longest_wait:.2g} s."
             return f"{stalls} Give the DataLoader a higher prefetch_factor, and {workers}."
         return f"The run waits for its data loader. Give the DataLoader {workers}, or prepare the data beforehand."
@@ -87,8 +90,6 @@ class Advisor:
     def _on_our_workers(self) -> str:
         """Workers hide the wait, unless the cores have no time for them."""
         reason = self.report.not_tried.get(_WORKERS, "")
-        if _WORKERS in (self.report.plan or ""):
-            return ""
         if reason and "allow=" not in reason:
             return f"The callback's own workers are not in use, since {reason}."
         total = self.sheet.total

@@ -3,6 +3,8 @@
 Lightning tells its profiler of nearly everything that it does, so this listens there. The user's profiler hears it too.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -47,12 +49,12 @@ class Watcher:
 
     Attributes:
         longest_wait: For one training batch.
-        squared_waits: The sum of their squares, which tells bursts from a steady wait.
+        waits_by_length: Their seconds, by the next power of two. That tells bursts from a steady wait.
     """
 
     def __init__(self, trainer: Trainer, sheet: Timesheet) -> None:
         self.longest_wait = 0.0
-        self.squared_waits = 0.0
+        self.waits_by_length: defaultdict[float, float] = defaultdict(float)
         self._trainer = trainer
         self._sheet = sheet
         self._sections: dict[str, Section] = {}  # by action
@@ -129,7 +131,7 @@ class Watcher:
             self._fetch = self._sheet[kinds.FETCHING]
             wait = self._fetch.seconds - self._waited_before
             self.longest_wait = max(self.longest_wait, wait)
-            self.squared_waits += wait * wait
+            self.waits_by_length[2.0 ** math.frexp(wait)[1]] += wait
         stop(action)
 
     def _started_by(self, action: str) -> Activity | None:

@@ -47,6 +47,11 @@ def varying(size: int, inputs: object) -> Iterator[None]:
                 delattr(tensor, name)
 
 
+def graphs_so_far() -> int:
+    """In this process, whoever compiled them."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def stands_aside() -> bool:
     """Whether the user asked for eager execution, or is tracing the model with another tool."""
     return (

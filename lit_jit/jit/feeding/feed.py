@@ -1,10 +1,8 @@
 """`loader workers` at work on one loader: times its batches, and follows the search."""
 
 import multiprocessing
-import statistics
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -12,13 +10,15 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
+from lit_jit.jit.compat.internals import graphs_so_far
 from lit_jit.jit.compat.loaders import why_not_torchs_own
 from lit_jit.jit.compat.loops import Slot
 from lit_jit.jit.errors import brief
 from lit_jit.jit.feeding import machine
-from lit_jit.jit.feeding.search import Limits, Window, WorkerSearch
+from lit_jit.jit.feeding.search import Limits, WorkerSearch
 from lit_jit.jit.feeding.snapshot import Snapshot, Uncopyable, take_snapshot
 from lit_jit.jit.feeding.supply import Supply
+from lit_jit.jit.feeding.timings import Saving, Timings
 from lit_jit.jit.feeding.workers import Delivery, Setting, Workers
 from lit_jit.jit.measure.sizes import batch_tensors, batches_left
 
@@ -27,7 +27,6 @@ _OBJECT_OVER_PICKLE = 5
 _RESERVE_BYTES = 256 * 2**20
 _LEAST_TIMEOUT = 20  # seconds. A worker that has died or hangs is noticed after that.
 _TIMEOUT_OVER_WORK = 20
-_REMEMBERED_WAITS = 256
 _CHANGES = "the data set or its sampler changes within an epoch, as a cache or a counter does, and workers hold copies"
 clock = time.perf_counter
 
@@ -45,53 +44,6 @@ class StandIn(Iterator):
         return type(None), ()  # as Lightning pickles a loader's iterator
 
 
-class _Timings:
-    """Of the batches since the last window."""
-
-    def __init__(self) -> None:
-        self.waits: list[float] = []
-        self.rests: list[float] = []
-        self.works: list[float] = []
-        self.cpu_seconds = 0.0
-
-    def add(self, wait: float, rest: float, delivery: Delivery) -> None:
-        self.waits.append(wait)
-        self.rests.append(rest)
-        self.works.append(delivery.seconds)
-        self.cpu_seconds += delivery.cpu_seconds
-
-    def window(self, batches_left: float) -> Window:
-        return Window(
-            batches=len(self.waits),
-            wait=statistics.fmean(self.waits),
-            rest=statistics.median(self.rests),
-            work=statistics.fmean(self.works),
-            longest_work=max(self.works),
-            cpu_share=min(self.cpu_seconds / (sum(self.works) or 1.0), 1.0),
-            batches_left=batches_left,
-        )
-
-
-class _Saving:
-    """Against the user's own loader. Its first waits and the workers' own time both overstate, so the lesser counts."""
-
-    def __init__(self) -> None:
-        self.own_waits: deque[float] = deque(maxlen=_REMEMBERED_WAITS)
-        self.cost = 0.0  # of waits, trials and checks
-        self._batches = 0
-        self._work = 0.0
-
-    def add_ours(self, cost: float, work: float) -> None:
-        self.cost += cost
-        self._batches += 1
-        self._work += work
-
-    @property
-    def seconds(self) -> float:
-        by_waits = self._batches * statistics.fmean(self.own_waits) if self.own_waits else self._work
-        return min(by_waits, self._work) - self.cost
-
-
 class Feed:
     """It serves one position among a stage's loaders, through all epochs and reloads.
 
@@ -100,7 +52,7 @@ class Feed:
     """
 
     def __init__(self, trainer: Trainer, is_named: bool, is_only_feed: bool) -> None:
-        self._saving = _Saving()
+        self._saving = Saving()
         may_pin = trainer.strategy.root_device.type == "cuda"
         cores = machine.cores_for_each_rank(trainer)
         self._threads = torch.get_num_threads()
@@ -117,7 +69,7 @@ class Feed:
         self._workers: Workers | None = None
         self._snapshot: Snapshot | None = None
         self._is_checked = False
-        self._timings = _Timings()
+        self._timings = Timings()
         self._longest_work = 0.0
         self._batch_bytes = 0
         self._batches = 0
@@ -208,9 +160,9 @@ class Feed:
         self._batches_left_in_pass -= 1
         self._longest_work = max(self._longest_work, delivery.seconds)
         if is_ours:
-            self._saving.add_ours(wait + self._search.slowdown, delivery.seconds / max(self._loader.num_workers, 1))
+            self._saving.add_ours(wait + self._search.slowdown, delivery, max(self._loader.num_workers, 1))
         elif not self._workers:
-            self._saving.own_waits.append(wait)
+            self._saving.add_own(wait, delivery)
         is_typical = self._is_warm if is_ours else self._request.setting is None
         self._is_warm |= is_ours
         if is_typical and self._departure is not None:
@@ -227,7 +179,7 @@ class Feed:
         if self._workers and machine.free_memory() < _RESERVE_BYTES:
             raise Uncopyable("memory ran short")
         window = self._timings.window(self._batches_left())
-        self._timings = _Timings()
+        self._timings = Timings()
         self._request = self._windows.send(window)
 
     def _follow_request(self) -> None:
@@ -297,11 +249,6 @@ class Feed:
         rooms = ((machine.free_memory() - _RESERVE_BYTES) / each, machine.free_shared_memory() / queued)
         running = self._workers.setting.workers if self._workers else 0
         return int(max(min(rooms) / self._trainer.num_devices + running, 0) / 2)
-
-
-def graphs_so_far() -> int:
-    from torch._dynamo.utils import counters
-    return counters["stats"]["unique_graphs"]
 
 
 def _why_not_forked(loader: object) -> str | None:

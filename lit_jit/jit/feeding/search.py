@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lit_jit.jit.feeding.workers import Setting
 
 _FIRST_WINDOW = 4
 _LONGEST_WINDOW = 64
-_SHORTEST_TRIAL = 8
+_SHORTEST_TRIAL = 16
 _WORTH_HIDING = 0.05  # of the time from one batch to the next
 _MUST_GAIN = 1.04
 _HOPELESS = 1.2
 _START_SECONDS = 0.5  # a guess, for forking and stopping
 _REPAYS = 2  # times the price of a trial
 _MARGIN = 1.25
+_MOSTLY = 0.5
 _WORSE = 1.5  # times the share of waiting at which a trial lost. It is then tried again.
 _MOST_WORKERS = 32
 _DEEPEST = 16
@@ -31,7 +32,7 @@ class Window:
 
     batches: int
     wait: float  # the mean, so that bursts count
-    rest: float  # the median until the next one was asked for, which leaves out validation and checkpoints
+    rest: float  # until the next one was asked for. The longest is left out, as it may hold a validation run.
     work: float  # to build one, wherever that was done
     longest_work: float
     cpu_share: float  # of that work
@@ -80,30 +81,45 @@ class WorkerSearch:
         self.slowdown = 0.0
         self._limits = limits
         self._lost_at: dict[Setting, float] = {}  # the share of waiting
+        self._own = Window(0, math.inf, 0.0, 0.0, 0.0, 0.0, 0.0)  # under the user's own loader, when it last ran
 
     def run(self) -> Windows:
         length = _FIRST_WINDOW
         while True:
             window = yield Request(self.best, length)
             length = min(2 * length, _LONGEST_WINDOW)
+            if self.best and window.batches >= _SHORTEST_TRIAL and window.seconds > self._own.seconds:
+                window = yield from self._try_without(self.best, window)
             while setting := self._next_to_try(window):
                 window = yield from self._try(setting, window)
 
     def _try(self, setting: Setting, watched: Window) -> Generator[Request, Window, Window]:
         """Returns the window of whichever is best afterwards."""
-        recent = yield Request(self.best, _FIRST_WINDOW, is_trial=True)  # the step may have changed since
+        recent = yield Request(self.best, 2 * _FIRST_WINDOW, is_trial=True)  # the step may have changed since
         wait = (watched.wait * watched.batches + recent.wait * recent.batches) / (watched.batches + recent.batches)
-        held = wait + recent.rest
+        held = replace(recent, wait=wait)
         trial = yield Request(setting, _FIRST_WINDOW, is_trial=True)
-        if trial.rest < _HOPELESS * held:
+        if trial.rest < _HOPELESS * held.seconds:
             trial = yield Request(setting, max(_SHORTEST_TRIAL, 3 * setting.workers), is_trial=True)
-        if trial.seconds * _MUST_GAIN < held:
+        if trial.seconds * _MUST_GAIN < held.seconds:
+            self._own = self._own if self.best else held
             self.best = setting
-            self.slowdown += trial.rest - recent.rest
+            self.slowdown = max(self.slowdown + trial.rest - recent.rest, 0.0)
             return trial
         self._lost_at[setting] = watched.waiting_share
         self.why_not = SLOWER
         return watched
+
+    def _try_without(self, setting: Setting, watched: Window) -> Generator[Request, Window, Window]:
+        """A short trial can flatter workers. Or the step has become slower, and they are not to blame."""
+        self._own = yield Request(None, _SHORTEST_TRIAL, is_trial=True)
+        if watched.seconds * _MUST_GAIN < self._own.seconds:
+            return watched
+        self.best = None
+        self.slowdown = 0.0
+        self.why_not = SLOWER
+        self._lost_at |= dict.fromkeys([setting, *self._candidates(self._own)], self._own.waiting_share)
+        return self._own
 
     def _next_to_try(self, window: Window) -> Setting | None:
         for setting in self._candidates(window):
@@ -123,8 +139,11 @@ class WorkerSearch:
         if setting is None:
             self.why_not = NO_MEMORY
             return pinned
+        with_own_cores = self._with_own_cores(setting, window)
+        if with_own_cores and window.cpu_share > _MOSTLY:
+            return [*with_own_cores, setting]
         fewer = [] if self.best else [setting._replace(workers=max(setting.workers // 2, 1))]
-        return [setting, *fewer, *self._with_own_cores(setting, window), *pinned]
+        return [setting, *fewer, *with_own_cores, *pinned]
 
     def _with_own_cores(self, setting: Setting, window: Window) -> list[Setting]:
         """A step on every core waits for whichever of its threads a worker has pushed aside."""
@@ -133,7 +152,7 @@ class WorkerSearch:
         given = min(busy - max(int(limits.cores) - limits.threads, 0), limits.spare_threads())
         if given < 1 or setting.threads:
             return []
-        workers = min(setting.workers, math.ceil(min(busy, limits.cores - 1) / max(window.cpu_share, 0.5) - 0.5))
+        workers = min(setting.workers, math.ceil(min(busy, limits.cores - 1) / max(window.cpu_share, _MOSTLY) - 0.5))
         return [setting._replace(workers=max(workers, 1), threads=limits.threads - given)]
 
     def _enough_for(self, window: Window) -> Setting | None:

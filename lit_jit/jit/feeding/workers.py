@@ -1,5 +1,6 @@
 """Worker processes of our own, through torch's DataLoader, that build the batches for the keys they are given."""
 
+import gc
 import random
 import time
 import warnings
@@ -91,6 +92,7 @@ class _Builder(Dataset):
         self._generators = generators
 
     def start(self, worker: int) -> None:
+        gc.freeze()  # a full collection would stall the worker, and copy the parent's objects into it
         object.__setattr__(get_worker_info(), "dataset", self._users.dataset)  # where the user's code looks for it
         if self._users.worker_init_fn:
             self._users.worker_init_fn(worker)

@@ -9,6 +9,7 @@ from lit_jit.jit.compat.loaders import why_not_torchs_own
 from lit_jit.jit.compat.loops import Slot, slots
 from lit_jit.jit.feeding.batched import BatchedFetch, why_not_batched
 from lit_jit.jit.feeding.feed import Feed, StandIn
+from lit_jit.jit.feeding.workers import Setting
 from lit_jit.jit.tuning.options.base import LoopOption, Option
 
 _Place = tuple[str, int]  # a stage, and a loader's number in it
@@ -77,12 +78,7 @@ class LoaderWorkers(_OnEachPass):
 
     @property
     def notes(self) -> list[str]:
-        settings = {place: feed.setting for place, feed in self._feeds.items() if feed.setting}
-        return [
-            f"The {stage} loader{f' {number}' if number else ''} runs with num_workers={workers}, "
-            f"prefetch_factor={depth} and pin_memory={pins}{f', beside a step on {threads} thread(s)' if threads else ''}."
-            for (stage, number), (workers, depth, pins, threads) in settings.items()
-        ]
+        return [_note(place, feed.setting) for place, feed in self._feeds.items() if feed.setting]
 
     def join(self, trainer: Trainer, place: _Place, slot: Slot) -> None:
         if place not in self._feeds:
@@ -92,6 +88,14 @@ class LoaderWorkers(_OnEachPass):
     def leave(self) -> None:
         for feed in self._feeds.values():
             feed.leave()
+
+
+def _note(place: _Place, setting: Setting) -> str:
+    stage, number = place
+    loader = f"The {stage} loader {number}" if number else f"The {stage} loader"
+    arguments = f"num_workers={setting.workers}, prefetch_factor={setting.depth} and pin_memory={setting.pins}"
+    threads = f", beside a step on {setting.threads} thread(s)" if setting.threads else ""
+    return f"{loader} runs with {arguments}{threads}."
 
 
 def _first_unless_any_works(reasons: list[str | None]) -> str | None:
