@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.projects.classifier import Classifier
 
-EPOCHS = 6
+EPOCHS = 5
 _CLASSES = 6
 
 

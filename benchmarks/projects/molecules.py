@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from chemprop import data, models, nn
 
-EPOCHS = 6
+EPOCHS = 7
 _FRAGMENTS = ["C", "CC", "C(C)", "C(O)", "C(=O)", "CN", "CO", "C(F)", "C(Cl)", "c1ccc(cc1)", "C1CCC(CC1)", "CS"]
 
 

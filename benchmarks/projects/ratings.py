@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanSquaredError
 
-EPOCHS = 4
+EPOCHS = 3
 _USERS = 20_000
 _ITEMS = 10_000
 

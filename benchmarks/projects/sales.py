@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from pytorch_forecasting import GroupNormalizer, QuantileLoss, TemporalFusionTransformer, TimeSeriesDataSet
 
-EPOCHS = 3
+EPOCHS = 5
 _SHOPS = 30
 _DAYS = 400
 

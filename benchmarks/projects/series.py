@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanAbsoluteError
 
-EPOCHS = 6
+EPOCHS = 4
 _WINDOW = 48
 _HORIZON = 12
 _SENSORS = 6

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from benchmarks.projects.classifier import Classifier
 
-EPOCHS = 6
+EPOCHS = 4
 _FEATURES = 54
 _CLASSES = 7
 

@@ -82,7 +82,7 @@ class Timekeeper:
 
     def _advisor(self, trainer: Trainer) -> Advisor | None:
         cpu_seconds = time.process_time() - self._cpu_before
-        return self._watcher and Advisor(trainer, self._report, self._sheet, self._watcher, cpu_seconds)
+        return Advisor(trainer, self._report, self._sheet, self._watcher, cpu_seconds) if self._watcher else None
 
     def stop(self, engine: Engine) -> None:
         self.update(engine)

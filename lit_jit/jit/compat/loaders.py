@@ -68,7 +68,7 @@ class Handover:
         iterator = self._iterator
         iterator._sampler_iter = itertools.chain(unused, self.keys)
         if isinstance(iterator, dataloader._MultiProcessingDataLoaderIter):
-            for _ in range(iterator._prefetch_factor * iterator._num_workers - self.backlog):  # type: ignore[operator]
+            for _ in range(iterator._prefetch_factor * iterator._num_workers - self.backlog):
                 iterator._try_put_index()
 
 
@@ -78,11 +78,6 @@ def report_deaths_at_the_next_batch(iterator: Iterator) -> None:
     if iterator._worker_pids_set:
         _utils.signal_handling._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
-
-
-def worker_ids(iterator: Iterator) -> list[int]:
-    assert isinstance(iterator, dataloader._MultiProcessingDataLoaderIter)
-    return [worker.pid for worker in iterator._workers]
 
 
 def stop_workers(iterator: Iterator) -> None:

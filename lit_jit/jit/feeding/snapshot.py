@@ -100,7 +100,7 @@ class _Reader(pickle.Pickler):
             return value.shape, value.dtype.str, self._contents(value)
         if isinstance(value, _CODE | types.ModuleType | types.BuiltinFunctionType):
             return _code(value)
-        bases = _base_names(type(value))
+        bases = _base_names(type(value))  # type: ignore[arg-type]
         if "LightningModule" in bases:
             raise Uncopyable("the data set or its collate_fn refers to the model, whose changes workers would not see")
         if "Trainer" in bases:

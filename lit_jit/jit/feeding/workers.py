@@ -48,7 +48,7 @@ class Workers:
                 builder,
                 batch_size=None,
                 sampler=self._orders,
-                collate_fn=_as_it_is,
+                collate_fn=_as_it_is,  # type: ignore[arg-type]
                 num_workers=setting.workers,
                 prefetch_factor=setting.depth,
                 pin_memory=setting.pins or (users.pin_memory and torch.accelerator.is_available()),
@@ -115,7 +115,7 @@ def _reseed(own_generators: list[Generator], seed: tuple[int, ...]) -> None:
         elif isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(value).state
         else:
-            generator.seed(value)  # type: ignore[attr-defined]
+            generator.seed(value)
 
 
 def _as_it_is(delivery: Delivery) -> Delivery:
