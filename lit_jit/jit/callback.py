@@ -234,12 +234,17 @@ class JitTransform(namespaces.Callback):
 
     def _on_stage_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._engine.release()
-        if not (self._configs or self._tune) or (trainer.state.fn == "fit" and not trainer.training):
+        if trainer.state.fn == "fit" and not trainer.training:
             return
-        if not self._replaced:
+        is_on = bool(self._configs or self._tune)
+        if is_on and not self._replaced:
             self._guarded(self._engine.end_stage, trainer, pl_module)
         if self._timekeeper:
             self._timekeeper.advise(trainer)
+        if is_on:
+            self._show(trainer)
+
+    def _show(self, trainer: Trainer) -> None:
         table = plan_table(self.report)
         if self._engine.has_begun and table != self._shown:
             self._shown = table

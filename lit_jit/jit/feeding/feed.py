@@ -83,7 +83,8 @@ class Feed:
 
     @property
     def setting(self) -> Setting | None:
-        return None if self._refusal else self._search.best
+        """A run may end during the first trial."""
+        return None if self._refusal else self._search.best or self._request.setting
 
     @property
     def why_not(self) -> str | None:

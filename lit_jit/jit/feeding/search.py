@@ -23,6 +23,7 @@ _DEEPEST = 16
 NO_WAIT = "the run hardly waits for its data"
 UNPAID = "the batches that were left could not repay starting workers"
 NO_MEMORY = "there is not enough free memory, or shared memory, for a worker"
+_UNTRIED = "the run ended before they had been tried"
 SLOWER = "the run was no faster with them, as happens where the step needs every core"
 
 
@@ -95,6 +96,7 @@ class WorkerSearch:
 
     def _try(self, setting: Setting, watched: Window) -> Generator[Request, Window, Window]:
         """Returns the window of whichever is best afterwards."""
+        self.why_not = _UNTRIED
         recent = yield Request(self.best, 2 * _FIRST_WINDOW, is_trial=True)  # the step may have changed since
         wait = (watched.wait * watched.batches + recent.wait * recent.batches) / (watched.batches + recent.batches)
         held = replace(recent, wait=wait)

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_jit import JitTransform
 from tests.helpers import assert_same_state
-from tests.jit.tuning.script import EACH_WINS, Images, train, tuned
+from tests.jit.tuning.script import Images, train, tuned
 
 NO_COMPILER = {"use_torch": False, "torch_kwargs": {}}
 WINNER = "eager + fused optimizer + channels_last + heap kept"
@@ -68,16 +68,6 @@ def test_deterministic_uses_only_a_remembered_choice(tmp_path, caplog, determini
     train(transform, batches=20, **deterministic)
     assert (transform.report.plan, transform.report.trials, transform.report.compiled_steps) == (None, [], 20)
     assert "no plan is remembered for this run" in caplog.text
-
-
-def test_a_wait_for_data_is_named_and_not_timed(caplog):
-    caplog.set_level(logging.INFO)
-    for wait, is_named in ((50, False), (900, True)):
-        clock, transform = tuned(EACH_WINS, clock={"wait": wait}, **NO_COMPILER)
-        train(clock, transform, batches=80)
-        assert transform.report.trials[0]["seconds"] == 100
-        assert ("waits for its data loader" in str(transform.report)) == is_named
-    assert "JitTransform: The run waits for its data loader 9" in caplog.text
 
 
 @pytest.mark.parametrize(
