@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 
-from benchmarks import callback, clock, contenders
-from benchmarks.chart import callback_chart, chart
+from benchmarks import callback, clock, contenders, fit
+from benchmarks.chart import callback_chart, chart, fit_chart
 from benchmarks.compare import Meeting, summarise
 from benchmarks.generated import write_model, write_squad
 from benchmarks.turns import Result
 from benchmarks.workload import Workload
+from tests.helpers import ROOT
 
 
 class Rounds:
@@ -120,3 +121,25 @@ def test_turns_are_compared_in_pairs_so_that_drift_cancels(tmp_path):
     machine = {"gpu": None, "threads": 2, "cpu": "a CPU"}
     callback_chart({"models": models, "geometric_means": means, "environment": machine}, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").stat().st_size > 1000
+
+
+def test_a_whole_fit_is_judged_by_its_time_and_its_loss(tmp_path):
+    eager = [{"seconds": 100, "val_loss": 1.0}, {"seconds": 140, "val_loss": 1.0}]
+    tuned = [{"seconds": 60, "val_loss": loss, "report": {"fit_speedup": 1.8}} for loss in (1.015, 0.9)]
+    found = fit.figures(tuned, eager, [1.0])
+    assert (found["speedup"], found["estimate"], found["loss_is_as_good"]) == (2, 1.8, False)
+    assert fit.figures(tuned, eager, [1.0, 0.85, 0.95])["loss_is_as_good"]
+    projects = {"a": {"tune=True": found}, "b": {"tune=True": fit.figures([{"error": "no"}], eager, [1.0])}}
+    means = fit.geometric_means(projects)
+    assert means == pytest.approx({"tune=True": 2**0.5})
+    fit_chart({"projects": projects, "geometric_means": means, "environment": {"gpu": "G"}}, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").stat().st_size > 1000
+
+
+@pytest.mark.full
+def test_whole_fits_take_turns_to_their_end(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    eager, tuned = fit.run("tables", [("eager", 0), ("tune=True", 0)], tmp_path, epochs=1)
+    assert tuned["val_loss"] == pytest.approx(eager["val_loss"], rel=0.1)
+    assert "batched fetch" in tuned["report"]["plan"]
+    assert 0 < sum(tuned["report"]["time"].values()) < tuned["seconds"]
