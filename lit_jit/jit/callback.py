@@ -162,6 +162,7 @@ class JitTransform(namespaces.Callback):
         self._stop_keeping_time()
         if stage == "fit" and _last_transform(trainer) is self:
             self._adopt(trainer, pl_module)
+            self._shown = ""
             self._timekeeper = Timekeeper(trainer, self._report, self._attached_at)
 
     @override
@@ -240,7 +241,7 @@ class JitTransform(namespaces.Callback):
         if is_on and not self._replaced:
             self._guarded(self._engine.end_stage, trainer, pl_module)
         if self._timekeeper:
-            self._timekeeper.advise(trainer)
+            self._timekeeper.advise(trainer, compares_ranks=is_on)
         if is_on:
             self._show(trainer)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, IterableDataset
 
 from lit_jit.jit.accounting import timesheet as kinds
 from lit_jit.jit.accounting.timesheet import PARTS, Kind, Timesheet
@@ -19,8 +20,7 @@ _STALL = 4  # times the mean wait
 _WORTH_A_LINE = 1.1
 _WORKERS = "loader workers"
 _FIXED = {
-    kinds.STARTING_EPOCHS: "Most of that is the start of each epoch. Give the DataLoader persistent_workers=True, and "
-    "build the data set once, in setup().",
+    kinds.STARTING_UP: "Most of that is starting up, as in setup() and configure_optimizers(), which comes only once.",
     kinds.MOVING_BATCHES: "Most of that is moving batches to the device. Give the DataLoader pin_memory=True, and look "
     "at any batch transfer hook.",
     kinds.PREPARING_DATA: "Most of that is prepare_data() and setup(). Keep their result on disk for the next run.",
@@ -57,6 +57,9 @@ class Advisor:
         return f"{part}: {seconds / self.sheet.total:.0%} of the time. {advice}"
 
     def _on(self, kind: Kind) -> str | None:
+        has_our_workers = _WORKERS in (self.report.plan or "")
+        if kind == kinds.VALIDATION_DATA and has_our_workers:
+            return _FIXED[kinds.VALIDATION]
         if kind in _FIXED:
             return _FIXED[kind]
         if kind.part == "step" or kind == kinds.OWN_WORK:
@@ -66,8 +69,15 @@ class Advisor:
                 f"{self.sheet[kinds.SAVING].count} checkpoint(s) were written. Raise ModelCheckpoint's "
                 "every_n_train_steps or every_n_epochs, or set its save_weights_only."
             )
-        if kind == kinds.FETCHING and _WORKERS in (self.report.plan or ""):
-            return "The run waits for its data even with workers. Prepare the data beforehand, or give it more cores."
+        if kind == kinds.STARTING_EPOCHS:
+            return f"Most of that is the start of each epoch. {self._on_starting_epochs()}"
+        if kind == kinds.FETCHING and not all(map(_is_indexed, loops.training_loaders(self.trainer))):
+            return (
+                "The run waits for its data. Prepare it beforehand. More num_workers help an iterable data set only "
+                "if it divides itself among them, by get_worker_info()."
+            )
+        if kind == kinds.FETCHING and has_our_workers:
+            return "The run still waits for its data. Prepare the data beforehand, or give it more cores."
         if kind == kinds.FETCHING:
             return f"{self._on_waiting()} {self._on_our_workers()}".strip()
         if kind == kinds.LOGGERS:
@@ -78,9 +88,15 @@ class Advisor:
             return self._on_the_optimizer()
         return f"Most of that is {kind.name}. Do its work less often."
 
+    def _on_starting_epochs(self) -> str:
+        loaders = loops.training_loaders(self.trainer)
+        if any(getattr(each, "num_workers", 0) and not getattr(each, "persistent_workers", True) for each in loaders):
+            return "Give the DataLoader persistent_workers=True."
+        return "Build the data set and its sampler once, in setup(), or train in longer epochs."
+
     def _on_waiting(self) -> str:
         waits = self.sheet[kinds.FETCHING]
-        workers = f"more num_workers than its {loops.users_workers(self.trainer)}"
+        workers = f"more num_workers (it has {loops.users_workers(self.trainer)})"
         stall = _STALL * waits.seconds / waits.count
         if sum(seconds for most, seconds in self.watcher.waits_by_length.items() if most > stall) > waits.seconds / 2:
             stalls = f"The run waits for its data loader in bursts, of up to {self.watcher.longest_wait:.2g} s."
@@ -113,9 +129,14 @@ class Advisor:
         return "A larger batch_size or accumulate_grad_batches needs fewer updates."
 
 
+def _is_indexed(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
 def slow_rank(trainer: Trainer, sheet: Timesheet) -> str | None:
     """Compares what each rank does by itself. A forward pass may hold a wait for the others, so it is asked last."""
-    hooks = [each for kind, each in sheet.activities.items() if kind.part == "other" and kind != kinds.LOOP]
+    shared = (kinds.LOOP, kinds.STARTING_UP)
+    hooks = [each for kind, each in sheet.activities.items() if kind.part == "other" and kind not in shared]
     own = {
         "data": sheet.parts["data"],
         "logging": sheet.parts["logging"],

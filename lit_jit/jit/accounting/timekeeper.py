@@ -8,7 +8,7 @@ from lightning.pytorch.utilities.rank_zero import rank_zero_info
 from lit_jit.jit.accounting import timesheet as kinds
 from lit_jit.jit.accounting.advice import Advisor, slow_rank
 from lit_jit.jit.accounting.timesheet import Timesheet
-from lit_jit.jit.accounting.watcher import Watcher
+from lit_jit.jit.accounting.watcher import Watcher, is_the_users
 from lit_jit.jit.engine.base import Engine
 from lit_jit.jit.report import JitReport
 from lit_jit.jit.runtime.policy import FailurePolicy
@@ -29,8 +29,9 @@ class Timekeeper:
         self._stepping_before = 0.0
         self._saved_in_steps: float | None = 0.0
         if began is not None:  # several ranks also spend that time on finding each other
-            prepares_data = datamodule_of(trainer) is not None and trainer.world_size == 1
-            self._sheet.add(kinds.PREPARING_DATA if prepares_data else kinds.LOOP, kinds.clock() - began)
+            has_data = datamodule_of(trainer) is not None or is_the_users(trainer.lightning_module, "prepare_data")
+            kind = kinds.PREPARING_DATA if has_data and trainer.world_size == 1 else kinds.STARTING_UP
+            self._sheet.add(kind, kinds.clock() - began)
         report.time = self._sheet.parts
         report.fit_speedup = None
         report.advice = []
@@ -73,9 +74,9 @@ class Timekeeper:
             if advisor and (advice := advisor.on_part("data")):
                 rank_zero_info(f"JitTransform: {advice}")
 
-    def advise(self, trainer: Trainer) -> None:
-        """Every rank must call this."""
-        ranks = slow_rank(trainer, self._sheet) if trainer.world_size > 1 else None
+    def advise(self, trainer: Trainer, compares_ranks: bool) -> None:
+        """Comparing them is a collective."""
+        ranks = slow_rank(trainer, self._sheet) if compares_ranks and trainer.world_size > 1 else None
         with self._policy.at_the_cost_of("its advice"):
             advisor = self._advisor(trainer)
             self._report.advice = list(filter(None, [*(advisor.on_each_part() if advisor else ()), ranks]))

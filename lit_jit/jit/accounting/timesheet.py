@@ -27,6 +27,7 @@ LOGGERS = Kind("logging", "loggers")
 PROGRESS_BAR = Kind("logging", "progress bar")
 READING_METRICS = Kind("logging", "reading metrics")
 COMPILING = Kind("compiling", "compiling")
+STARTING_UP = Kind("other", "starting up")
 LOOP = Kind("other", "Lightning's loop")
 OWN_WORK = Kind("other", "JitTransform")
 

@@ -27,6 +27,7 @@ _IN_TRAINING = {
     "optimizer_step": kinds.OPTIMIZER,
     "train_dataloader": kinds.STARTING_EPOCHS,
     "save_checkpoint": kinds.SAVING,
+    **dict.fromkeys(("setup", "configure_model", "configure_optimizers"), kinds.STARTING_UP),
     **dict.fromkeys(_MOVING, kinds.MOVING_BATCHES),
 }
 _IN_VALIDATION = {"save_checkpoint": kinds.SAVING}
@@ -111,7 +112,7 @@ class Watcher:
                 known = (_CALLBACKS[base.__name__] for base in type(callback).__mro__ if base.__name__ in _CALLBACKS)
                 return next(known, None) or self._users_hook(callback, hook)
         module = self._trainer.lightning_module
-        if owner.startswith("[LightningModule]") and hook.startswith("on_") and _is_the_users(module, hook):
+        if owner.startswith("[LightningModule]") and hook.startswith("on_") and is_the_users(module, hook):
             return self._users_hook(module, hook)
         return None
 
@@ -169,5 +170,5 @@ def _does_something(callback: object, hook: str) -> bool:
     return not _home(callback, hook).endswith(".callbacks.callback")
 
 
-def _is_the_users(module: object, hook: str) -> bool:
+def is_the_users(module: object, hook: str) -> bool:
     return _home(module, hook).partition(".")[0] not in _NOT_THE_USERS

@@ -2,10 +2,12 @@
 
 # ruff: noqa: SLF001
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, _utils, dataloader
 
@@ -34,6 +36,18 @@ def fetcher_of(loader: DataLoader) -> Callable[[object], object]:
     return _utils.fetch._MapDatasetFetcher(loader.dataset, is_batched, loader.collate_fn, loader.drop_last).fetch
 
 
+def seed_of(iterator: Iterator) -> int:
+    """The one that it drew for its workers."""
+    return int(iterator._base_seed)  # type: ignore[attr-defined]
+
+
+def lookahead(iterator: Iterator) -> int:
+    """How many keys it reads beyond the batch that it delivers. A sampler may draw random numbers for each."""
+    if not isinstance(iterator, dataloader._MultiProcessingDataLoaderIter):
+        return 0
+    return (iterator._prefetch_factor or 0) * iterator._num_workers
+
+
 class Handover:
     """Takes the keys that one of torch's iterators has not used yet, and can give them back.
 
@@ -42,20 +56,18 @@ class Handover:
     Attributes:
         keys: The rest of what its sampler yields.
         count: How many those are, if the sampler says.
-        seed: The one that it drew for its workers.
     """
 
     def __init__(self, iterator: Iterator) -> None:
         assert isinstance(iterator, dataloader._BaseDataLoaderIter)
         self._iterator = iterator
-        self.seed = int(iterator._base_seed)
         self.pins = bool(iterator._pin_memory)
         self.done = iterator._num_yielded + self.backlog
         try:
             self.count: float = len(iterator) - self.done
         except TypeError:
             self.count = math.inf
-        self.keys = iterator._sampler_iter
+        self.keys = map(_kept, iterator._sampler_iter)
         iterator._sampler_iter = iter(())
 
     @property
@@ -64,12 +76,19 @@ class Handover:
         has_workers = isinstance(self._iterator, dataloader._MultiProcessingDataLoaderIter)
         return len(self._iterator._task_info) if has_workers else 0  # type: ignore[attr-defined]
 
+    def count_as_delivered(self) -> None:
+        self._iterator._num_yielded += 1
+
     def give_back(self, unused: Iterable[object] = ()) -> None:
         iterator = self._iterator
         iterator._sampler_iter = itertools.chain(unused, self.keys)
-        if isinstance(iterator, dataloader._MultiProcessingDataLoaderIter):
-            for _ in range(iterator._prefetch_factor * iterator._num_workers - self.backlog):
-                iterator._try_put_index()
+        for _ in range(lookahead(iterator) - self.backlog):
+            iterator._try_put_index()  # type: ignore[attr-defined]
+
+
+def _kept(key: object) -> object:
+    """A batch sampler may use its list again."""
+    return copy.copy(key) if isinstance(key, list | np.ndarray) else key
 
 
 def report_deaths_at_the_next_batch(iterator: Iterator) -> None:

@@ -31,10 +31,14 @@ def read_each_step(trainer: Trainer) -> list[str]:
     return [meta.name for meta in logged if meta.prog_bar and meta.on_step]
 
 
+def training_loaders(trainer: Trainer) -> list[object]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
 def users_workers(trainer: Trainer) -> int:
     """Of the training loader that has the most."""
-    combined = trainer.fit_loop._combined_loader
-    counts = [getattr(loader, "num_workers", 0) for loader in (combined.flattened if combined is not None else ())]
+    counts = [getattr(loader, "num_workers", 0) for loader in training_loaders(trainer)]
     return max((count for count in counts if isinstance(count, int)), default=0)
 
 

@@ -1,6 +1,8 @@
 """Builds a batch of a TensorDataset, or of a Subset of one, with one indexing of each tensor."""
 
+import itertools
 import time
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -65,14 +67,19 @@ class BatchedFetch:
         return self._batches(loader, own, Handover(own))
 
     def _batches(self, loader: DataLoader, own: Iterator, handover: Handover) -> Iterator[object]:
-        while handover.backlog:
-            yield next(own)
-        for keys in handover.keys:
-            batch = None if self.why_not else self._fetch(loader, keys)
+        """The sampler is read at the moments at which the user's own iterator would read it: once for each batch."""
+        pending: deque = deque()
+        while True:
+            pending.extend(itertools.islice(handover.keys, 1))
+            if handover.backlog:
+                yield next(own)
+                continue
+            batch = self._fetch(loader, pending[0]) if pending and not self.why_not else None
             if batch is None:
-                handover.give_back([keys])
                 break
+            pending.popleft()
             yield [tensor.pin_memory() for tensor in batch] if handover.pins else batch
+        handover.give_back(pending)
         yield from own
 
     def _fetch(self, loader: DataLoader, keys: list) -> list[Tensor] | None:

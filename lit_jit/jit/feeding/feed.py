@@ -5,13 +5,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from lit_jit.jit.compat.internals import graphs_so_far
-from lit_jit.jit.compat.loaders import why_not_torchs_own
+from lit_jit.jit.compat.loaders import lookahead, why_not_torchs_own
 from lit_jit.jit.compat.loops import Slot
 from lit_jit.jit.errors import brief
 from lit_jit.jit.feeding import machine
@@ -19,7 +20,7 @@ from lit_jit.jit.feeding.search import Limits, WorkerSearch
 from lit_jit.jit.feeding.snapshot import Snapshot, Uncopyable, take_snapshot
 from lit_jit.jit.feeding.supply import Supply
 from lit_jit.jit.feeding.timings import Saving, Timings
-from lit_jit.jit.feeding.workers import Delivery, Setting, Workers
+from lit_jit.jit.feeding.workers import DRAWS, Delivery, Setting, Workers
 from lit_jit.jit.measure.sizes import batch_tensors, batches_left
 
 _WORKER_BYTES = 100 * 2**20  # beside its batches and its copy of the data set's objects
@@ -28,6 +29,8 @@ _RESERVE_BYTES = 256 * 2**20
 _LEAST_TIMEOUT = 20  # seconds. A worker that has died or hangs is noticed after that.
 _TIMEOUT_OVER_WORK = 20
 _CHANGES = "the data set or its sampler changes within an epoch, as a cache or a counter does, and workers hold copies"
+_SHORT_EPOCHS = "its epochs are over before workers are ready"
+_LONG_PASS = 60  # seconds. After that, new workers cost little, and they see what no checksum does.
 clock = time.perf_counter
 
 
@@ -65,6 +68,10 @@ class Feed:
         self._trainer = trainer
         self._refusal: str | None = None
         self._loader: DataLoader
+        self._pass_began = 0.0
+        self._patience = 0  # for batches that a trial cannot time
+        self._untimed = 0
+        self._has_delivered = False
         self._supply: Supply | None = None
         self._workers: Workers | None = None
         self._snapshot: Snapshot | None = None
@@ -84,11 +91,13 @@ class Feed:
     @property
     def setting(self) -> Setting | None:
         """A run may end during the first trial."""
-        return None if self._refusal else self._search.best or self._request.setting
+        return self._search.best or self._request.setting if self._has_delivered and not self._refusal else None
 
     @property
     def why_not(self) -> str | None:
-        return self._refusal or (None if self.setting else self._search.why_not)
+        if self._refusal or self.setting:
+            return self._refusal
+        return _SHORT_EPOCHS if self._search.best else self._search.why_not
 
     @property
     def is_timing(self) -> bool:
@@ -97,19 +106,22 @@ class Feed:
     def join(self, slot: Slot) -> None:
         """At the start of a pass."""
         own = slot.iterators[slot.position]
-        if self._refusal or (reason := why_not_torchs_own(slot.loader, own) or _why_not_forked(slot.loader)):
-            self._give_up(self._refusal or reason, is_a_surprise=False)
+        if self._refusal:
+            return
+        self._supply = None  # a loader with persistent workers has started the same iterator anew
+        if reason := why_not_torchs_own(slot.loader, own) or _why_not_forked(slot.loader):
+            self._give_up(reason, is_a_surprise=False)
             return
         assert isinstance(slot.loader, DataLoader)
         start = clock()
         trainer = self._trainer
         seed = (trainer.global_rank, int(trainer.training), slot.number, trainer.fit_loop.epoch_loop.total_batch_idx)
-        is_same_loader = self._supply is not None and slot.loader is self._loader
+        self._is_checked = self._is_checked and slot.loader is self._loader
         self._loader = slot.loader
-        self._supply = Supply(own, slot.batches_left, seed)
+        self._supply = Supply(own, slot.batches_left, seed, may_draw=trainer.training)
         self._batches_left_in_pass = slot.batches_left
-        self._is_checked &= is_same_loader
-        slot.iterators[slot.position] = StandIn(self._next_batch)
+        self._patience = 2 * lookahead(own)
+        slot.iterators[slot.position] = StandIn(partial(self._next_batch, self._supply))
         self._guarded(self._start_pass)
         self._departure = clock()
         self._saving.cost += self._departure - start
@@ -124,20 +136,30 @@ class Feed:
                 torch.set_num_threads(self._threads)
         self._workers = None
 
+    def close(self) -> None:
+        self.leave()
+        self._supply = None
+
     def _start_pass(self) -> None:
         """Workers stay only where the data set is known to be the one that they copied."""
         before = self._snapshot if self._is_checked else None
         self._snapshot = None
-        if self._workers and before and before.is_whole:
+        is_soon = clock() - self._pass_began < _LONG_PASS
+        self._pass_began = clock()
+        if self._workers and before and before.is_whole and is_soon:
             self._snapshot = take_snapshot(self._loader)
         if not (before and self._snapshot and self._snapshot.of_data == before.of_data):
             self.leave()
         self._follow_request()
 
-    def _next_batch(self) -> object:
+    def _next_batch(self, supply: Supply) -> object:
+        if supply is not self._supply:
+            return supply.from_own()
         arrival = clock()
         delivery, is_ours = self._fetch()
         self._guarded(lambda: self._after(delivery, is_ours, arrival))
+        if self._batches_left_in_pass <= 0:
+            self._supply = None  # the user's own workers end with the last reference to their iterator
         return delivery.batch
 
     def _fetch(self) -> tuple[Delivery, bool]:
@@ -145,8 +167,10 @@ class Feed:
         if self._workers and self._supply.is_next_from_workers:
             try:
                 return self._supply.from_workers(self._workers), True
+            except Uncopyable:
+                self._give_up(DRAWS, is_a_surprise=False)
             except Exception as error:
-                self._give_up(f"a worker failed with {_gist(error)}")
+                self._give_up(f"a worker failed ({_gist(error)})")
         start = clock()
         cpu_start = time.thread_time()
         batch = self._supply.from_own()
@@ -166,6 +190,11 @@ class Feed:
             self._saving.add_own(wait, delivery)
         is_typical = self._is_warm if is_ours else self._request.setting is None
         self._is_warm |= is_ours
+        self._has_delivered |= is_ours
+        self._untimed += self._request.is_trial and not is_typical
+        if self._untimed > self._request.batches + self._patience:
+            self._give_up(_SHORT_EPOCHS, is_a_surprise=False)
+            return
         if is_typical and self._departure is not None:
             self._timings.add(wait, arrival - self._departure, delivery)
         if len(self._timings.waits) >= self._request.batches or not self._batch_bytes:
@@ -181,6 +210,7 @@ class Feed:
             raise Uncopyable("memory ran short")
         window = self._timings.window(self._batches_left())
         self._timings = Timings()
+        self._untimed = 0
         self._request = self._windows.send(window)
 
     def _follow_request(self) -> None:
@@ -198,7 +228,8 @@ class Feed:
         if self._workers is None:
             self._snapshot = self._snapshot or take_snapshot(self._loader)
             timeout = max(_LEAST_TIMEOUT, _TIMEOUT_OVER_WORK * self._longest_work, self._loader.timeout)
-            self._workers = Workers(self._loader, setting, self._snapshot.generators, timeout)
+            seed = (*self._supply.seed, self._batches, 1)  # no batch has this one
+            self._workers = Workers(self._loader, setting, self._snapshot.generators, seed, timeout)
             self._is_warm = False
             if setting.threads:
                 torch.set_num_threads(setting.threads)

@@ -5,6 +5,7 @@ It is pickled into a checksum. The user's own functions and classes count with t
 
 import dis
 import io
+import os
 import pickle
 import random
 import sys
@@ -14,7 +15,7 @@ import types
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import _lru_cache_wrapper, cache, cached_property
 
 import numpy as np
 import torch
@@ -25,8 +26,10 @@ from lit_jit.jit.errors import brief
 
 Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
 _MOST_BYTES = 2**27  # of arrays. Beyond that, starting workers again is quicker than reading on.
+_CHANGE_WITH_EACH_STEP = {"global_step", "lightning_module"}
+_HOLD_NO_DATA = ("multiprocessing", "loguru", "rich")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_CODE = types.FunctionType | type | staticmethod | classmethod | property | cached_property
+_CODE = types.FunctionType | type | staticmethod | classmethod | property | cached_property | _lru_cache_wrapper
 
 
 class Uncopyable(Exception):
@@ -37,7 +40,7 @@ class Uncopyable(Exception):
 class Snapshot:
     """
     Attributes:
-        of_data: The checksum of the data set and the `collate_fn`. A generator's state is no part of it.
+        of_data: The checksum of the data set, `collate_fn` and environment. A generator's state is no part of it.
         with_sampler: The same, with the sampler.
         is_whole: Whether any change to the data would show.
         size: Bytes of Python objects, which a forked worker comes to copy.
@@ -55,15 +58,32 @@ def take_snapshot(loader: DataLoader) -> Snapshot:
     checksum = _Checksum()
     reader = _Reader(checksum)
     try:
-        reader.dump((loader.dataset, loader.collate_fn))
+        reader.dump((loader.dataset, loader.collate_fn, dict(os.environ)))
         of_data = checksum.value
         is_whole = reader.is_whole
         reader.dump((loader.sampler, loader.batch_sampler))
+        if reader.has_trainer and reader.names & _CHANGE_WITH_EACH_STEP:
+            raise Uncopyable("the loader's code follows the Trainer's steps, and workers would be behind")
     except Uncopyable:
         raise
     except Exception as error:
         raise Uncopyable(f"the data set holds something that workers cannot share ({brief(error)})") from error
     return Snapshot(of_data, checksum.value, is_whole, checksum.size, list(reader.generators.values()))
+
+
+def generators_of_modules() -> list[Generator]:
+    """Those at the top of any module, since a library's function may draw from one."""
+    found: dict[int, Generator] = {}
+    for module in list(sys.modules.values()):
+        values = list(vars(module).values()) if type(module) is types.ModuleType else []
+        if any(map(_is_generator, set(map(type, values)))):
+            found |= {id(value): value for value in values if issubclass(type(value), Generator)}
+    return list(found.values())
+
+
+@cache
+def _is_generator(kind: type) -> bool:
+    return issubclass(kind, Generator)
 
 
 class _Checksum:
@@ -83,6 +103,8 @@ class _Reader(pickle.Pickler):
         super().__init__(checksum, pickle.HIGHEST_PROTOCOL)
         self.generators: dict[int, Generator] = {}
         self.is_whole = True
+        self.has_trainer = False
+        self.names: set[str] = set()  # that the functions mention
         self._bytes = 0
 
     def reducer_override(self, value: object) -> tuple:
@@ -98,20 +120,26 @@ class _Reader(pickle.Pickler):
             return self._tensor(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return value.shape, value.dtype.str, self._contents(value)
+        if isinstance(value, types.FunctionType):
+            self.names.update(value.__code__.co_names)
         if isinstance(value, _CODE | types.ModuleType | types.BuiltinFunctionType):
             return _code(value)
         bases = _base_names(type(value))  # type: ignore[arg-type]
         if "LightningModule" in bases:
             raise Uncopyable("the data set or its collate_fn refers to the model, whose changes workers would not see")
         if "Trainer" in bases:
+            self.has_trainer = True
             self.is_whole = False
             return None
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             raise Uncopyable("the data set holds an open file, whose position all workers would share")
-        if isinstance(value, _LOCKS) or type(value).__module__.startswith("multiprocessing."):
+        package = type(value).__module__.partition(".")[0]
+        if isinstance(value, _LOCKS) or package in _HOLD_NO_DATA:
             return None
+        if "BasicTransform" in bases:  # albumentations keeps the last draw of each transform
+            return type(value), vars(value) | {"params": None}
         if isinstance(value, Dataset) and not isinstance(value, dict | list):  # its own pickle may hide an open file
-            return type(value), vars(value)
+            return type(value), object.__getstate__(value)
         return NotImplemented
 
     def _tensor(self, tensor: Tensor) -> object:
@@ -128,10 +156,10 @@ class _Reader(pickle.Pickler):
         return tuple(tensor.shape), str(tensor.dtype), self._contents(own)
 
     def _contents(self, array: np.ndarray) -> int | None:
-        self._bytes += array.nbytes
-        if self._bytes > _MOST_BYTES:
+        if self._bytes + array.nbytes > _MOST_BYTES:
             self.is_whole = False
             return None
+        self._bytes += array.nbytes
         return zlib.crc32(array.tobytes())
 
 
@@ -146,12 +174,14 @@ def _code(code: object) -> object:
         return code.fget
     if isinstance(code, cached_property):
         return code.func
+    if isinstance(code, _lru_cache_wrapper):  # each worker would have to fill its own
+        return code.__wrapped__, code.cache_info().currsize
     if isinstance(code, staticmethod | classmethod):
         return code.__func__
     if isinstance(code, types.BuiltinFunctionType):
         return code.__qualname__, code.__self__
     if isinstance(code, types.FunctionType):
-        return code.__qualname__, list(_captured(code)), list(_globals(code))
+        return hash(code.__code__), list(_captured(code)), list(_globals(code))
     if isinstance(code, type):
         return code.__qualname__, code.__bases__, list(_class_attributes(code))
     return getattr(code, "__name__", None)
@@ -186,10 +216,10 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def _class_attributes(kind: type) -> Iterator[object]:
-    """Of a library's class, only the generators that it or its module holds."""
+    """Of a library's class, only its generators and plain settings."""
     if not _is_the_users(kind.__module__):
-        beside = [*vars(kind).values(), *getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()]
-        yield from (value for value in beside if issubclass(type(value), Generator))
+        values = (value for name, value in vars(kind).items() if not name.startswith("__"))
+        yield from (value for value in values if issubclass(type(value), Generator | int | float | str))
         return
     for name, value in vars(kind).items():
         if isinstance(value, _CODE) or not name.startswith(("__", "_abc_")):

@@ -4,22 +4,23 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 
-from lit_jit.jit.compat.loaders import Handover
+from lit_jit.jit.compat.loaders import Handover, lookahead, seed_of
 from lit_jit.jit.feeding.workers import Delivery, Order, Workers
 
 
 class Supply:
-    """The sampler is never asked for more than the loop would have taken, so it draws what it would have drawn.
+    """The sampler is read no further than the user's own iterator would read it, so it draws the same numbers.
 
     Attributes:
-        is_handed_over: Whether workers have its keys.
+        seed: Of the pass. The seed of each of its batches begins with it.
     """
 
-    def __init__(self, own: Iterator, batches_left: float, seed: tuple[int, ...]) -> None:
+    def __init__(self, own: Iterator, batches_left: float, seed: tuple[int, ...], may_draw: bool) -> None:
         """`seed` tells this pass from those of other ranks, loaders and epochs."""
         self._own = own
+        self._may_draw = may_draw
         self._batches_left = batches_left
-        self._seed = seed
+        self.seed = (seed_of(own), *seed)
         self._handover: Handover | None = None
         self._ordered: deque[object] = deque()  # keys whose batches have not been delivered
         self._samplers_error: Exception | None = None
@@ -45,6 +46,8 @@ class Supply:
     def from_workers(self, workers: Workers) -> Delivery:
         """If it raises, `take_back` has that batch built again."""
         delivery = workers.deliver()
+        assert self._handover is not None
+        self._handover.count_as_delivered()
         self._ordered.popleft()
         self._batches_left -= 1
         return delivery
@@ -56,12 +59,12 @@ class Supply:
         return next(self._own)
 
     def _orders(self, handover: Handover) -> Iterator[Order]:
-        count = min(handover.count, self._batches_left - handover.backlog)
+        count = min(handover.count, self._batches_left - handover.backlog) + lookahead(self._own)
         numbers = itertools.takewhile(lambda number: number < handover.done + count, itertools.count(handover.done))
         try:
             for number, key in zip(numbers, handover.keys, strict=False):
                 self._ordered.append(key)
-                yield Order(key, (handover.seed, *self._seed, number))
+                yield Order(key, (*self.seed, number) if self._may_draw else None)
         except Exception as error:
             self._samplers_error = error
 

@@ -1,6 +1,7 @@
 """Worker processes of our own, through torch's DataLoader, that build the batches for the keys they are given."""
 
 import gc
+import pickle
 import random
 import time
 import warnings
@@ -12,7 +13,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lit_jit.jit.compat import loaders
-from lit_jit.jit.feeding.snapshot import Generator
+from lit_jit.jit.feeding.snapshot import Generator, Uncopyable, generators_of_modules
+
+DRAWS = "validation's data draws random numbers, and workers would change them"
 
 
 class Setting(NamedTuple):
@@ -26,7 +29,7 @@ class Order(NamedTuple):
     """One batch to build. It has a seed of its own, so it is the same whichever worker takes it."""
 
     key: object
-    seed: tuple[int, ...]
+    seed: tuple[int, ...] | None  # None where it may draw no random numbers
 
 
 class Delivery(NamedTuple):
@@ -38,11 +41,15 @@ class Delivery(NamedTuple):
 class Workers:
     """They start with the first orders, and stay until `stop`."""
 
-    def __init__(self, users: DataLoader, setting: Setting, generators: list[Generator], timeout: float) -> None:
+    def __init__(
+        self, users: DataLoader, setting: Setting, generators: list[Generator], seed: tuple[int, ...], timeout: float
+    ) -> None:
+        """`seed` reaches the user's `worker_init_fn`, so it must differ between ranks and between starts."""
+        own_generator = torch.Generator().manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
         self.setting = setting
         self._orders = _Orders()
         self._iterator: Iterator[Delivery] | None = None
-        builder = _Builder(users, generators)
+        builder = _Builder(users, [*generators, *generators_of_modules()])
         with warnings.catch_warnings(action="ignore"):  # of more workers than cores
             self._loader = DataLoader(
                 builder,
@@ -55,7 +62,7 @@ class Workers:
                 persistent_workers=True,
                 worker_init_fn=builder.start,
                 timeout=timeout,
-                generator=torch.Generator(),  # or it would draw from the one that shuffles
+                generator=own_generator,  # or it would draw from the one that shuffles
                 multiprocessing_context="fork",  # any other would run the user's script again
             )
 
@@ -100,9 +107,20 @@ class _Builder(Dataset):
     def __getitem__(self, order: Order) -> Delivery:
         start = time.perf_counter()
         cpu_start = time.process_time()
-        _reseed(self._generators, order.seed)
+        if order.seed:
+            _reseed(self._generators, order.seed)
+        before = None if order.seed else _states(self._generators)
         batch = self._fetch(order.key)
+        if before and before != _states(self._generators):
+            raise Uncopyable(DRAWS)
         return Delivery(batch, time.perf_counter() - start, time.process_time() - cpu_start)
+
+
+def _states(generators: list[Generator]) -> bytes:
+    """Python's, NumPy's and torch's own generators are among them, as their modules hold them."""
+    torchs = [each.get_state().numpy() for each in generators if isinstance(each, torch.Generator)]
+    others = [each for each in generators if not isinstance(each, torch.Generator | random.SystemRandom)]
+    return pickle.dumps((torchs, others))
 
 
 def _reseed(own_generators: list[Generator], seed: tuple[int, ...]) -> None:

@@ -61,7 +61,7 @@ def test_each_wait_stands_under_its_own_name(options):
 @pytest.mark.parametrize(
     ("planted", "part", "words"),
     [
-        ({"loader": 1}, "data", "its data loader. Give the DataLoader more num_workers than its 0"),
+        ({"loader": 1}, "data", "its data loader. Give the DataLoader more num_workers (it has 0)"),
         ({"burst": 10}, "data", "in bursts, of up to 10 s. Give the DataLoader a higher prefetch_factor"),
         ({"transfer": 1}, "data", "pin_memory=True"),
         ({"validation": 4}, "validation", "Validate less often, with check_val_every_n_epoch"),
@@ -113,6 +113,40 @@ def test_preparing_a_datamodule_counts_as_data():
         trainer(callbacks=[transform]).fit(parts(waits, "lightning.pytorch")[0], Data())
     assert transform.report.time["data"] == 50
     assert "prepare_data() and setup()" in transform.report.advice[0]
+
+
+def test_starting_up_is_not_blamed_on_the_loop():
+    waits = Waits(starting=50)
+    module = parts(waits, "lightning.pytorch")[0]
+    module.setup = lambda stage: waits.at("starting")
+    transform = JitTransform(JitConfig(use_torch=False))
+    with waits.as_the_clock():
+        trainer(callbacks=[transform]).fit(module, DataLoader(Rows(waits, "loader", 3)))
+    assert "starting up" in transform.report.advice[0]
+
+
+def test_a_stream_is_promised_no_workers():
+    waits = Waits(loader=5)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(Rows(waits, "loader", 3).__getitem__, range(3))
+
+    transform = JitTransform(JitConfig(use_torch=False))
+    with waits.as_the_clock():
+        trainer(callbacks=[transform]).fit(parts(waits, "lightning.pytorch")[0], DataLoader(Stream()))
+    (advice,) = transform.report.advice
+    assert "only if it divides itself" in advice
+    assert "allow=" not in advice
+
+
+def test_each_fit_prints_its_own_table(caplog):
+    caplog.set_level(logging.INFO)
+    transform = JitTransform(tune="eager")
+    module = zoo.Task(zoo.stack())
+    for _ in range(2):
+        zoo.fit(lambda: module, transform)
+    assert caplog.text.count("checkpoints  logging") == 2
 
 
 def test_the_table_and_the_logger_have_the_totals(caplog):

@@ -53,6 +53,27 @@ def test_the_search_uses_it_and_no_longer_asks_for_single_rows(monkeypatch):
     assert len(asked) <= 20
 
 
+class Lazy:
+    def __len__(self):
+        return 40
+
+    def __iter__(self):
+        return (int(torch.randint(40, ())) for _ in range(40))
+
+
+@pytest.mark.parametrize("persistent_workers", [False, full(True)])
+@pytest.mark.parametrize("is_lazy", [True, full(False)])
+def test_the_sampler_is_read_as_far_ahead_as_the_users_workers_read_it(is_lazy, persistent_workers):
+    def run(plan):
+        order = {"sampler": Lazy()} if is_lazy else {"shuffle": True, "generator": torch.Generator().manual_seed(1)}
+        loader = DataLoader(TensorDataset(ROWS), 4, num_workers=1, persistent_workers=persistent_workers, **order)
+        return fit(plan, loader, hooks={"on_train_batch_end": lambda *_: torch.rand(1)})
+
+    module = run(BATCHED)
+    assert module.report.plan == BATCHED
+    assert bits(module) == bits(run(None))
+
+
 class Doubled(TensorDataset):
     def __getitem__(self, index):
         return (2 * self.tensors[0][index],)

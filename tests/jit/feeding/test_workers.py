@@ -1,8 +1,12 @@
+import functools
 import json
+import multiprocessing
 import os
 import random
 import signal
+import sys
 import time
+from types import ModuleType, SimpleNamespace
 
 import lightning as L
 import numpy as np
@@ -17,7 +21,7 @@ from lit_jit.jit.feeding import feed, machine
 from lit_jit.jit.feeding.search import Request, WorkerSearch
 from lit_jit.jit.feeding.workers import Setting, Workers
 from tests.helpers import full, succeeds
-from tests.jit.feeding.seen import WORKERS, Numbers, fit, shuffled
+from tests.jit.feeding.seen import BATCHED, WORKERS, Numbers, fit, shuffled
 from tests.jit.zoo import own_warnings
 
 
@@ -64,6 +68,17 @@ def weighted():
     return [DataLoader(Numbers(), 5, sampler=WeightedRandomSampler(range(1, 49), 60), drop_last=True)]
 
 
+class OneList:
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        rows = []
+        for start in range(0, 48, 4):
+            rows[:] = range(start, start + 4)
+            yield rows
+
+
 def with_validation():
     return [shuffled(), [shuffled(Numbers(30)), DataLoader(Numbers(21), 3)]]
 
@@ -78,7 +93,8 @@ def with_validation():
         full(combined("max_size"), {}),
         full(weighted, {"accumulate_grad_batches": 5}),
         full(lambda: [shuffled(generator=torch.Generator().manual_seed(3))], {"max_steps": 29}),
-        full(lambda: [shuffled(num_workers=1)], {}),
+        (lambda: [shuffled(num_workers=1, generator=torch.Generator().manual_seed(3))], {}),
+        full(lambda: [DataLoader(Numbers(), batch_sampler=OneList())], {}),
         full(lambda: [shuffled(num_workers=1, persistent_workers=True)], {}),
     ],
 )
@@ -143,6 +159,71 @@ def test_a_change_between_epochs_reaches_the_workers(dataset, monkeypatch):
     assert min(module.column("value")[-1]) >= 200
 
 
+class Applies(Numbers):
+    __slots__ = ("value",)
+
+
+@pytest.mark.parametrize("by", ["code", "environment"])
+def test_a_new_function_or_environment_reaches_the_workers(by, monkeypatch):
+    functions = [lambda index: index + int(os.environ["SHIFT"]), lambda index: 2 * index, lambda index: 3 * index]
+    dataset = Applies()
+
+    def change(module):
+        dataset.value = functions[module.current_epoch * (by == "code")]
+        monkeypatch.setenv("SHIFT", str(module.current_epoch * (by == "environment")))
+
+    def loaders():
+        change(SimpleNamespace(current_epoch=0))
+        return [shuffled(dataset)]
+
+    assert_eagers_batches(loaders, hooks={"on_train_epoch_start": change})
+
+
+def test_workers_serve_every_epoch_of_a_loader_with_persistent_workers():
+    loader = shuffled(num_workers=1, persistent_workers=True)
+    processes = [batch[0] for batch in fit(WORKERS, loader).column("process")]
+    assert processes[-1] == processes[11] != processes[0]
+
+
+def test_the_users_own_workers_end_with_their_pass():
+    before = set(multiprocessing.active_children())
+    counts = []
+    hooks = {"on_train_epoch_end": lambda module: counts.append(len(set(multiprocessing.active_children()) - before))}
+    validation = [DataLoader(Numbers(), 4, num_workers=1) for _ in range(3)]
+    fit(BATCHED, shuffled(), validation, hooks=hooks, max_epochs=1, num_sanity_val_steps=0)
+    fit(WORKERS, shuffled(num_workers=1), hooks=hooks, max_epochs=1)
+    assert counts[0] <= 1
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_trial_that_short_epochs_cannot_finish_is_given_up(monkeypatch):
+    monkeypatch.setattr(WorkerSearch, "run", lambda search: iter([Request(Setting(2), 4, is_trial=True)]))
+    module = fit(WORKERS, shuffled(Numbers(12), num_workers=1, persistent_workers=True), max_epochs=6)
+    assert module.report.plan == "eager"
+    assert "before workers are ready" in module.report.not_tried["loader workers"]
+
+
+class SeededInWorkers(Numbers):
+    generator = random.SystemRandom()
+
+    def value(self, index):
+        return torch.tensor([self.generator.random(), sys.modules["a_library"].GENERATOR.random()], dtype=torch.float64)
+
+
+def seed_the_data_set(worker):
+    get_worker_info().dataset.generator = random.Random(get_worker_info().seed)
+
+
+def test_a_librarys_generator_and_the_seed_for_worker_init_fn_never_repeat(follow, monkeypatch):
+    library = ModuleType("a_library")
+    library.GENERATOR = random.Random(0)
+    monkeypatch.setitem(sys.modules, "a_library", library)
+    follow(Setting(2), Setting(1), Setting(2))
+    module = fit(WORKERS, shuffled(SeededInWorkers(), worker_init_fn=seed_the_data_set))
+    assert len(module.workers()) == 5
+    assert len(np.unique(module.column("value"))) == 2 * 3 * 48
+
+
 class Augmented(Numbers):
     def __init__(self):
         super().__init__()
@@ -164,6 +245,27 @@ def test_no_random_number_comes_twice_and_the_number_of_workers_changes_none(fol
         draws.append(np.array(module.column("value")))
         assert all(len(np.unique(column)) == 3 * 48 for column in draws[-1].reshape(-1, 7).T)
     assert (draws[0][4:12] == draws[1][4:12]).all()
+
+
+@pytest.mark.parametrize("generator", [random, np.random, torch, None], ids=["random", "numpy", "torch", "own"])
+def test_validation_that_draws_now_and_then_keeps_eagers_numbers(generator):
+    class Noisy(Numbers):
+        own = np.random.default_rng(0)
+
+        def value(self, index):
+            draw = (lambda: torch.rand(()).item()) if generator is torch else (generator or self.own).random
+            return draw() if index == 30 else 0.0
+
+    def reseed(module):
+        L.seed_everything(1, verbose=False)
+        Noisy.own = np.random.default_rng(1)
+
+    with own_warnings() as messages:
+        hooks = {"on_validation_epoch_start": reseed}
+        module = assert_eagers_batches(lambda: [shuffled(), DataLoader(Noisy(), 4)], hooks=hooks, max_epochs=2)
+    assert module.workers("validation")
+    assert "validation loader has none of the callback's workers, since validation's data draws" in str(module.report)
+    assert not messages
 
 
 class FailsInAWorker(Numbers):
@@ -218,6 +320,10 @@ class Cached(Numbers):
         return self.cache.setdefault(index, index)
 
 
+class CachedByADecorator(Numbers):
+    __getitem__ = functools.cache(Numbers.__getitem__)
+
+
 class OpenFile(Numbers):
     def __init__(self):
         super().__init__()
@@ -228,7 +334,13 @@ class OpenFile(Numbers):
 
 
 @pytest.mark.parametrize(
-    ("dataset", "reason"), [(Stream, "is iterable"), (Cached, "changes within an epoch"), (OpenFile, "an open file")]
+    ("dataset", "reason"),
+    [
+        (Stream, "is iterable"),
+        (Cached, "changes within an epoch"),
+        (CachedByADecorator, "changes within an epoch"),
+        (OpenFile, "an open file"),
+    ],
 )
 def test_what_workers_cannot_be_trusted_with_is_left_alone_with_the_reason(dataset, reason):
     module = fit(WORKERS, DataLoader(dataset(), 4))
@@ -244,6 +356,17 @@ def test_a_collate_fn_that_is_the_models_method_is_left_alone():
     module = fit(WORKERS, hooks=hooks, limit_val_batches=0)
     assert not module.workers()
     assert "refers to the model" in module.report.not_tried["loader workers"]
+
+
+def test_a_datamodule_that_follows_the_steps_is_left_alone():
+    class Curriculum(L.LightningDataModule):
+        def collate(self, rows):
+            return torch.utils.data.default_collate(rows[: 1 + self.trainer.global_step])
+
+        def train_dataloader(self):
+            return shuffled(collate_fn=self.collate)
+
+    assert "follows the Trainer's steps" in fit(WORKERS, Curriculum()).report.not_tried["loader workers"]
 
 
 def test_workers_end_when_memory_runs_short(monkeypatch):

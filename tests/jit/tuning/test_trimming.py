@@ -72,12 +72,11 @@ class Cycle:
 
 
 def as_python_starts_one():
-    """A full collection, with the counts at which Python would begin it."""
-    for _ in range(gc.get_threshold()[2] + 1):
-        gc.collect(1)
-    young = [[] for _ in range(gc.get_threshold()[0] * 3 // 4)]
-    gc.collect()
-    return young
+    """Keeps new objects until Python makes a full collection."""
+    before = gc.get_stats()[2]["collections"]
+    kept = []
+    while gc.get_stats()[2]["collections"] == before:
+        kept += [[] for _ in range(100)]
 
 
 def test_survivors_are_frozen_only_between_automatic_collections(monkeypatch):
@@ -96,6 +95,9 @@ def test_survivors_are_frozen_only_between_automatic_collections(monkeypatch):
                 new = weakref.ref(Cycle())
                 as_python_starts_one()
                 seen["after an automatic one"] = (old() is None, new() is None)
+                for _ in range(gc.get_threshold()[2] + 1):  # the counts are nearly those of an automatic one
+                    gc.collect(1)
+                seen["young"] = [[] for _ in range(gc.get_threshold()[0] * 3 // 4)]
                 gc.collect()
                 seen["after the user's"] = old() is None
 

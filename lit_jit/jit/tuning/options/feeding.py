@@ -1,7 +1,5 @@
 """`batched fetch` and `loader workers`: see `lit_jit.jit.feeding`."""
 
-from collections.abc import Iterator
-
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
@@ -9,27 +7,19 @@ from lit_jit.jit.compat.loaders import why_not_torchs_own
 from lit_jit.jit.compat.loops import Slot, slots
 from lit_jit.jit.feeding.batched import BatchedFetch, why_not_batched
 from lit_jit.jit.feeding.feed import Feed, StandIn
-from lit_jit.jit.feeding.workers import Setting
 from lit_jit.jit.tuning.options.base import LoopOption, Option
 
 _Place = tuple[str, int]  # a stage, and a loader's number in it
-_NO_LOADER = "the run has no loader that it suits"
+_NO_LOADER = "no loader was left for it to serve"
 
 
 class _OnEachPass(LoopOption):
-    """Meets each iterator of a training or validation loader once, unless another option has taken its place."""
-
-    def __init__(self, trainer: Trainer, is_named: bool) -> None:
-        super().__init__(trainer, is_named)
-        self._met: dict[_Place, Iterator] = {}
+    """Is offered each iterator of a training or validation loader, until some option stands in for it."""
 
     def start_batch(self, trainer: Trainer) -> None:
         for slot in slots(trainer):
-            place = ("training" if trainer.training else "validation", slot.number)
-            iterator = slot.iterators[slot.position]
-            if iterator is not self._met.get(place) and not isinstance(iterator, StandIn):
-                self._met[place] = iterator
-                self.join(trainer, place, slot)
+            if not isinstance(slot.iterators[slot.position], StandIn):
+                self.join(trainer, ("training" if trainer.training else "validation", slot.number), slot)
 
     def join(self, trainer: Trainer, place: _Place, slot: Slot) -> None:
         raise NotImplementedError
@@ -50,7 +40,9 @@ class OneIndexing(_OnEachPass):
 
     def join(self, trainer: Trainer, place: _Place, slot: Slot) -> None:
         own = slot.iterators[slot.position]
-        fetch = self._fetches.setdefault(place, BatchedFetch())
+        if place not in self._fetches:
+            self._fetches[place] = BatchedFetch()
+        fetch = self._fetches[place]
         fetch.why_not = fetch.why_not or why_not_torchs_own(slot.loader, own)
         if fetch.why_not is None and isinstance(slot.loader, DataLoader):
             fetch.why_not = why_not_batched(slot.loader)
@@ -78,7 +70,7 @@ class LoaderWorkers(_OnEachPass):
 
     @property
     def notes(self) -> list[str]:
-        return [_note(place, feed.setting) for place, feed in self._feeds.items() if feed.setting]
+        return [] if self.why_not else [_note(place, feed) for place, feed in self._feeds.items()]
 
     def join(self, trainer: Trainer, place: _Place, slot: Slot) -> None:
         if place not in self._feeds:
@@ -87,12 +79,14 @@ class LoaderWorkers(_OnEachPass):
 
     def leave(self) -> None:
         for feed in self._feeds.values():
-            feed.leave()
+            feed.close()
 
 
-def _note(place: _Place, setting: Setting) -> str:
+def _note(place: _Place, feed: Feed) -> str:
     stage, number = place
     loader = f"The {stage} loader {number}" if number else f"The {stage} loader"
+    if (setting := feed.setting) is None:
+        return f"{loader} has none of the callback's workers, since {feed.why_not}."
     arguments = f"num_workers={setting.workers}, prefetch_factor={setting.depth} and pin_memory={setting.pins}"
     threads = f", beside a step on {setting.threads} thread(s)" if setting.threads else ""
     return f"{loader} runs with {arguments}{threads}."

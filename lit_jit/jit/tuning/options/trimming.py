@@ -124,7 +124,7 @@ class FewerCollections(LoopOption):
         self._start = clock()
         young, _, old = gc.get_count()
         young_limit, _, old_limit = gc.get_threshold()
-        self._is_automatic = gc.isenabled() and old > old_limit and 2 * young > young_limit
+        self._is_automatic = gc.isenabled() and old > old_limit and young > young_limit
         if not self._is_automatic or self._start >= self._affordable_at:
             self._thaw()
 
