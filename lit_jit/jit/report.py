@@ -127,9 +127,9 @@ class JitReport:
     trials: list[TrialReport] = field(default_factory=list)
     speedup: float | None = None
     not_tried: dict[str, str] = field(default_factory=dict)
-    time: dict[str, float] = field(default_factory=dict)
+    time: dict[str, float] = field(default_factory=dict, compare=False)
     fit_speedup: float | None = None
-    advice: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list, compare=False)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(vars(JitReport()) | state)  # a report that an earlier release pickled lacks some fields

@@ -56,7 +56,7 @@ class Watcher:
     def __init__(self, trainer: Trainer, sheet: Timesheet) -> None:
         self.longest_wait = 0.0
         self.waits_by_length: defaultdict[float, float] = defaultdict(float)
-        self._trainer = trainer
+        self.trainer = trainer
         self._sheet = sheet
         self._sections: dict[str, Section] = {}  # by action
         self._validation_sections: dict[str, Section] = {}
@@ -69,7 +69,7 @@ class Watcher:
             self.stop = stack.pop_all().close
 
     def _wrappers(self) -> Iterator[tuple[object, str, Callable[..., object]]]:
-        trainer = self._trainer
+        trainer = self.trainer
         profiler = trainer.profiler  # type: ignore[attr-defined]
         yield profiler, "profile", self._section if loops.is_idle_profiler(profiler) else self._section_for_both
         yield profiler, "start", self._start
@@ -107,11 +107,11 @@ class Watcher:
             return kind if owner or hook != "optimizer_step" else None  # `_start` has that one
         if hook == "on_save_checkpoint":
             return None
-        for callback in callbacks_of(self._trainer):
+        for callback in callbacks_of(self.trainer):
             if owner == f"[Callback]{callback.state_key}" and _does_something(callback, hook):
                 known = (_CALLBACKS[base.__name__] for base in type(callback).__mro__ if base.__name__ in _CALLBACKS)
                 return next(known, None) or self._users_hook(callback, hook)
-        module = self._trainer.lightning_module
+        module = self.trainer.lightning_module
         if owner.startswith("[LightningModule]") and hook.startswith("on_") and is_the_users(module, hook):
             return self._users_hook(module, hook)
         return None
@@ -145,7 +145,7 @@ class Watcher:
         return self._sheet[kinds.OPTIMIZER] if action == "optimizer_step" else None
 
     def _start_epoch(self, start: Callable[..., None], *args: object, **kwargs: object) -> None:
-        if loops.users_workers(self._trainer):  # the first batch waits for them to start
+        if loops.users_workers(self.trainer):  # the first batch waits for them to start
             self._fetch = self._sheet[kinds.STARTING_EPOCHS]
         _timed(self._sheet[kinds.STARTING_EPOCHS], start, *args, **kwargs)
 

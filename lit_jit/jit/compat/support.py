@@ -28,7 +28,7 @@ NAMES = {
     "torch._dynamo": """config.skip_nnmodule_hook_guards config.suppress_errors convert_frame.compile_lock
         eval_frame.OptimizedModule eval_frame._optimize eval_frame._stance.stance error_on_graph_break graph_break
         maybe_mark_dynamic optimize pgo.CodeState pgo._CODE_STATE trace_rules.SkipResult trace_rules.check_verbose
-        utils.get_compilation_metrics utils.graph_break_reasons utils.guard_failures""",
+        utils.get_compilation_metrics utils.counters utils.graph_break_reasons utils.guard_failures""",
     "torch._functorch.config": "enable_autograd_cache enable_remote_autograd_cache patch"
     + " force_non_lazy_backward_lowering" * (torch.__version__ >= "2.10"),
     "torch._inductor.config": "cpp.vec_isa_ok joint_custom_post_pass patch",

@@ -65,7 +65,7 @@ class Feed:
         self._search = WorkerSearch(limits, Setting(1) if is_named else None)
         self._windows = self._search.run()
         self._request = next(self._windows)
-        self._trainer = trainer
+        self.trainer = trainer
         self._refusal: str | None = None
         self._loader: DataLoader
         self._pass_began = 0.0
@@ -114,7 +114,7 @@ class Feed:
             return
         assert isinstance(slot.loader, DataLoader)
         start = clock()
-        trainer = self._trainer
+        trainer = self.trainer
         seed = (trainer.global_rank, int(trainer.training), slot.number, trainer.fit_loop.epoch_loop.total_batch_idx)
         self._is_checked = self._is_checked and slot.loader is self._loader
         self._loader = slot.loader
@@ -263,7 +263,7 @@ class Feed:
 
     def _batches_left(self) -> float:
         """Validation is taken to go on as often as it has come so far."""
-        trainer = self._trainer
+        trainer = self.trainer
         if trainer.training:
             return batches_left(trainer)
         so_far = self._batches + self._batches_left_in_pass
@@ -280,7 +280,7 @@ class Feed:
         each = queued + _WORKER_BYTES + _OBJECT_OVER_PICKLE * (self._snapshot.size if self._snapshot else 0)
         rooms = ((machine.free_memory() - _RESERVE_BYTES) / each, machine.free_shared_memory() / queued)
         running = self._workers.setting.workers if self._workers else 0
-        return int(max(min(rooms) / self._trainer.num_devices + running, 0) / 2)
+        return int(max(min(rooms) / self.trainer.num_devices + running, 0) / 2)
 
 
 def _why_not_forked(loader: object) -> str | None:

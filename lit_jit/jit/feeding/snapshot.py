@@ -15,7 +15,7 @@ import types
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import _lru_cache_wrapper, cache, cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -29,7 +29,8 @@ _MOST_BYTES = 2**27  # of arrays. Beyond that, starting workers again is quicker
 _CHANGE_WITH_EACH_STEP = {"global_step", "lightning_module"}
 _HOLD_NO_DATA = ("multiprocessing", "loguru", "rich")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_CODE = types.FunctionType | type | staticmethod | classmethod | property | cached_property | _lru_cache_wrapper
+_CACHED = type(cache(len))
+_CODE = types.FunctionType | type | staticmethod | classmethod | property | cached_property | _CACHED
 
 
 class Uncopyable(Exception):
@@ -174,7 +175,7 @@ def _code(code: object) -> object:
         return code.fget
     if isinstance(code, cached_property):
         return code.func
-    if isinstance(code, _lru_cache_wrapper):  # each worker would have to fill its own
+    if isinstance(code, _CACHED):  # each worker would have to fill its own
         return code.__wrapped__, code.cache_info().currsize
     if isinstance(code, staticmethod | classmethod):
         return code.__func__

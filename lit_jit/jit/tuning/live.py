@@ -213,7 +213,9 @@ class Stopwatch:
         self._size = 0
         self._batches = 0
         fault = fault or ("it failed on another rank" if figures[4] else None)
-        return Sample(figures[0], figures[1], not figures[2], figures[3], fault, -figures[5], bool(figures[6]))
+        return Sample(
+            figures[0], figures[1], not figures[2], figures[3], fault, -figures[5], must_wait=bool(figures[6])
+        )
 
 
 def _now(trainer: Trainer) -> float:

@@ -36,8 +36,8 @@ class Sample:
     compile_seconds: float = 0.0  # of its plan, so far
     fault: str | None = None
     steps_left: float = math.inf
-    must_wait: bool = False  # for an option that times the loop
     shares: Shares = PRESUMED  # if the search asked for a profile
+    must_wait: bool = False  # for an option that times the loop
 
 
 class Sizes:
