@@ -54,14 +54,16 @@ class Feed:
     each side of one step and one fetch shows that its data set stands still.
     """
 
-    def __init__(self, trainer: Trainer, is_named: bool, is_only_feed: bool) -> None:
+    def __init__(
+        self, trainer: Trainer, is_named: bool, is_only_feed: bool, is_step_settled: Callable[[], bool]
+    ) -> None:
         self._saving = Saving()
         may_pin = trainer.strategy.root_device.type == "cuda"
         cores = machine.cores_for_each_rank(trainer)
         self._threads = torch.get_num_threads()
         self._may_take_threads = trainer.training and trainer.strategy.root_device.type == "cpu" and is_only_feed
         self._graphs_before = graphs_so_far()
-        limits = Limits(cores, self._workers_in_memory, may_pin, self._spare_threads, self._threads)
+        limits = Limits(cores, self._workers_in_memory, may_pin, self._spare_threads, self._threads, is_step_settled)
         self._search = WorkerSearch(limits, Setting(1) if is_named else None)
         self._windows = self._search.run()
         self._request = next(self._windows)

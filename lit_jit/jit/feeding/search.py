@@ -38,6 +38,7 @@ class Window:
     longest_work: float
     cpu_share: float  # of that work
     batches_left: float
+    busy_cores: float = 0.0  # of this process, in the mean
 
     @property
     def seconds(self) -> float:
@@ -61,6 +62,7 @@ class Limits:
     may_pin: bool
     spare_threads: Callable[[], int] = lambda: 0  # how many of the step's threads may give way to workers
     threads: int = 1
+    is_step_settled: Callable[[], bool] = lambda: True
 
 
 Windows = Generator[Request, Window, None]
@@ -99,14 +101,14 @@ class WorkerSearch:
         self.why_not = _UNTRIED
         recent = yield Request(self.best, 2 * _FIRST_WINDOW, is_trial=True)  # the step may have changed since
         wait = (watched.wait * watched.batches + recent.wait * recent.batches) / (watched.batches + recent.batches)
-        held = replace(recent, wait=wait)
+        held = replace(recent, wait=wait, rest=min(recent.rest, watched.rest))  # an earlier trial may have slowed it
         trial = yield Request(setting, _FIRST_WINDOW, is_trial=True)
         if trial.rest < _HOPELESS * held.seconds:
             trial = yield Request(setting, max(_SHORTEST_TRIAL, 3 * setting.workers), is_trial=True)
         if trial.seconds * _MUST_GAIN < held.seconds:
             self._own = self._own if self.best else held
             self.best = setting
-            self.slowdown = max(self.slowdown + trial.rest - recent.rest, 0.0)
+            self.slowdown = max(self.slowdown + trial.rest - held.rest, 0.0)
             return trial
         self._lost_at[setting] = watched.waiting_share
         self.why_not = SLOWER
@@ -137,13 +139,18 @@ class WorkerSearch:
         if window.wait * window.batches_left < _REPAYS * (_START_SECONDS + _FIRST_WINDOW * window.rest):
             self.why_not = SLOWER if self._lost_at else UNPAID
             return pinned
+        # Workers that compete with the step would spoil its races, and may not pay beside the plan that wins them.
+        competes = window.cpu_share > _MOSTLY and window.busy_cores > self._limits.cores - 1
+        if competes and window.waiting_share < _MOSTLY and not self._limits.is_step_settled():
+            self.why_not = _UNTRIED
+            return []
         setting = self._enough_for(window)
         if setting is None:
             self.why_not = NO_MEMORY
             return pinned
         with_own_cores = self._with_own_cores(setting, window)
         if with_own_cores and window.cpu_share > _MOSTLY:
-            return [*with_own_cores, setting]
+            return with_own_cores if competes else [*with_own_cores, setting]
         fewer = [] if self.best else [setting._replace(workers=max(setting.workers // 2, 1))]
         return [setting, *fewer, *with_own_cores, *pinned]
 

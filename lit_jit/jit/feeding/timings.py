@@ -1,6 +1,7 @@
 """What the batches of one loader cost: for the search, and for `report.fit_speedup`."""
 
 import statistics
+import time
 from dataclasses import dataclass
 
 from lit_jit.jit.feeding.search import Window
@@ -15,6 +16,8 @@ class Timings:
         self.rests: list[float] = []
         self.works: list[float] = []
         self.cpu_seconds = 0.0
+        self._began = time.perf_counter()
+        self._cpu_before = time.process_time()
 
     def add(self, wait: float, rest: float, delivery: Delivery) -> None:
         self.waits.append(wait)
@@ -31,6 +34,7 @@ class Timings:
             longest_work=max(self.works),
             cpu_share=min(self.cpu_seconds / (sum(self.works) or 1.0), 1.0),
             batches_left=batches_left,
+            busy_cores=(time.process_time() - self._cpu_before) / (time.perf_counter() - self._began),
         )
 
 

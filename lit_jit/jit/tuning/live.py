@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
+from lit_jit.jit.accounting.page_faults import PageFaults
 from lit_jit.jit.config import JitConfig
 from lit_jit.jit.measure.backward_passes import BackwardWatcher
 from lit_jit.jit.measure.profile import PRESUMED, Profiler, Shares
@@ -48,6 +49,7 @@ class LiveSearch:
         batch: object,
     ) -> None:
         self.search = Search()
+        self.page_faults = PageFaults()
         self._stopwatch = Stopwatch()
         self.first_step = trainer.global_step
         self._runner = runner
@@ -83,6 +85,7 @@ class LiveSearch:
         if self.search.wants_profile and not self._is_waiting:
             self._profiler = self._profiler or Profiler(trainer.strategy.root_device)
             self._watching.enter_context(self._profiler.around_the_step(trainer))
+        self.page_faults.start_batch()
         self._stopwatch.start(trainer, batch)
 
     def release(self) -> None:
@@ -97,6 +100,8 @@ class LiveSearch:
         """Returns whether the search is over."""
         self.release()
         has_sample = trainer.training and self._stopwatch.stop(trainer)
+        if trainer.training:
+            self.page_faults.end_batch()
         self._runner.end_batch(trainer, trainer.lightning_module)
         return has_sample and self._advance(trainer, must_wait)
 
@@ -109,6 +114,9 @@ class LiveSearch:
         self._is_waiting = sample.must_wait and self._steps is not None
         self.first_step += (trainer.global_step - self._step_before) * was_waiting
         self._step_before = trainer.global_step
+        is_plain = sample.is_steady and not (was_waiting or self._plan.options or self.search.wants_profile)
+        keeps_heap = any(option.is_process_wide for option in self._plan.options)
+        self.page_faults.end_step(sample.seconds, is_plain, keeps_heap)
         if was_waiting:
             return False
         if self._steps is None:

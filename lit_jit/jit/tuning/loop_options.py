@@ -38,8 +38,9 @@ class LoopOptions:
     def is_timing(self) -> bool:
         return any(running.is_timing for running in self._running.values())
 
-    def start_batch(self, trainer: Trainer) -> None:
+    def start_batch(self, trainer: Trainer, is_step_settled: bool) -> None:
         for option, running in list(self._running.items()):
+            running.is_step_settled = is_step_settled
             self._guarded(option, lambda running=running: running.start_batch(trainer))  # type: ignore[misc]
 
     def show(self, report: JitReport, is_chosen: bool) -> None:

@@ -54,6 +54,7 @@ class Tuner(Engine):
         self._audit: Audit | None = None
         self._loop: LoopOptions | None = None
         self._saved_in_search = 0.0
+        self._heap_gain = 1.0
         self._choice: StoredPlan | None = None
         self._has_begun = False  # whether this fit has had its first training batch
         self._origin: str | None = None  # of a choice that was made elsewhere, until it has been announced
@@ -75,8 +76,8 @@ class Tuner(Engine):
         if self._live:
             return self._live.step_gain
         if self._audit and self._audit.is_eager:
-            return 1.0
-        return self._choice.speedup if self._choice else None
+            return self._heap_gain
+        return self._choice.speedup * self._heap_gain if self._choice and self._choice.speedup else None
 
     @property
     def saved_seconds(self) -> float:
@@ -127,7 +128,7 @@ class Tuner(Engine):
             if self._live or self._choice:
                 self._loop = LoopOptions(trainer, self._named, self._permissions, _may_time())
         if self._loop:
-            self._loop.start_batch(trainer)
+            self._loop.start_batch(trainer, is_step_settled=self._live is None)
         if self._origin:
             name = self._report.plan if self._named is None else self._named.name
             rank_zero_info(f"JitTransform: using the plan '{name}', {self._origin}.")
@@ -245,6 +246,7 @@ class Tuner(Engine):
         assert self._live is not None
         search = self._live.search
         self._saved_in_search = search.saved_seconds
+        self._heap_gain = self._live.page_faults.gain
         first_step = self._live.first_step
         self._live = None
         short_run = self._run_length if UNPAID in search.not_tried.values() else None

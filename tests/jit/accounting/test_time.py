@@ -4,6 +4,7 @@ import math
 import pickle
 import random
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import lightning as L
@@ -13,7 +14,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader
 
 from lit_jit import JitConfig, JitTransform
-from lit_jit.jit.accounting import timesheet
+from lit_jit.jit.accounting import page_faults, timesheet
 from lit_jit.jit.accounting.timesheet import PARTS, Timesheet
 from lit_jit.jit.tuning import live
 from tests.helpers import succeeds, trainer
@@ -222,6 +223,19 @@ def test_fit_speedup_is_the_ratio_of_whole_fits(wait, caplog):
     assert str(report).startswith(f"JitTransform: the whole fit ran at about {report.fit_speedup:.2f} times")
     before_the_end = caplog.text.partition("the whole fit")[0]
     assert ("waits for its data loader" in before_the_end) == bool(wait)
+
+
+@pytest.mark.parametrize(("later", "gain"), [((6, 1), 10 / 6), ((5, 5), 1), ((9, 1), 10 / 9), ((12, 1), 1)])
+def test_the_heaps_trial_is_credited_only_with_time_that_left_the_kernel(later, gain, monkeypatch):
+    times = SimpleNamespace(system=0.0)
+    monkeypatch.setattr(page_faults, "os", SimpleNamespace(times=lambda: times))
+    faults = page_faults.PageFaults()
+    for seconds, in_kernel, keeps_heap in [(10, 5, False)] * 3 + [(3, 0, True), (*later, False)] * 3:
+        faults.start_batch()
+        times.system += in_kernel
+        faults.end_batch()
+        faults.end_step(seconds, not keeps_heap, keeps_heap)
+    assert faults.gain == pytest.approx(gain)
 
 
 def test_a_run_that_never_timed_eager_claims_no_gain():

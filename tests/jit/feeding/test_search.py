@@ -21,6 +21,7 @@ class Run:
     crowding: float = 0.0  # what workers add to the step
     unpinned: float = 0.0  # what moving a batch adds to it
     batches: int = 5000
+    busy_cores: float = 0.0
 
     def window(self, request, cores, done):
         setting = request.setting or Setting(0)
@@ -31,7 +32,8 @@ class Run:
             wait = max(self.work / min(setting.workers, cores / self.cpu_share) - rest, 0)
             wait += max(self.stall - setting.workers * setting.depth * rest, 0) / 16
         work = self.work + self.stall / 16
-        return Window(request.batches, wait, rest, work, self.work + self.stall, self.cpu_share, self.batches - done)
+        left = self.batches - done
+        return Window(request.batches, wait, rest, work, self.work + self.stall, self.cpu_share, left, self.busy_cores)
 
 
 def searched(*runs, cores=8, in_memory=lambda depth: 100, may_pin=False, **limits):
@@ -94,6 +96,16 @@ def test_it_stays_with_the_users_loader_and_says_why(runs, limits, reason):
     found, trials = searched(*runs, **limits)
     assert (found.best, found.why_not) == (None, reason)
     assert trials < 100
+
+
+def test_only_workers_that_would_compete_with_the_step_wait_for_its_plan():
+    def trials(run):
+        return searched(run, is_step_settled=lambda: False)[1]
+
+    assert not trials(Run(0.05, busy_cores=7.9))
+    assert trials(Run(0.05, busy_cores=1))
+    assert trials(Run(0.05, busy_cores=7.9, cpu_share=0.1))
+    assert trials(Run(0.5, busy_cores=7.9))
 
 
 def test_it_follows_a_run_that_changes():

@@ -88,6 +88,8 @@ class RuntimeOption:
 class LoopOption:
     """An option that acts between steps, from a fit's first training batch to its end. It judges itself."""
 
+    is_step_settled = True  # False while the search for the step's plan lasts
+
     def __init__(self, trainer: Trainer, is_named: bool) -> None:
         """`is_named` says that the user's plan names it, so that it need not win first."""
 

@@ -74,7 +74,7 @@ class LoaderWorkers(_OnEachPass):
 
     def join(self, trainer: Trainer, place: _Place, slot: Slot) -> None:
         if place not in self._feeds:
-            self._feeds[place] = Feed(trainer, self._is_named, len(slots(trainer)) == 1)
+            self._feeds[place] = Feed(trainer, self._is_named, len(slots(trainer)) == 1, lambda: self.is_step_settled)
         self._feeds[place].join(slot)
 
     def leave(self) -> None:
