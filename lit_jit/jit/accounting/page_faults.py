@@ -4,6 +4,7 @@ import os
 import statistics
 from typing import NamedTuple
 
+_LEAST_STEPS = 12  # before the trial. In the first few, glibc is still adapting by itself.
 _SETTLED_STEPS = 8  # the last ones before the trial
 
 
@@ -40,7 +41,7 @@ class PageFaults:
 
     @property
     def gain(self) -> float:
-        if not (self._before and self._after):
+        if len(self._before) < _LEAST_STEPS or not self._after:
             return 1.0
         before = _typical(self._before[-_SETTLED_STEPS:])
         after = _typical(self._after)

@@ -245,8 +245,9 @@ class Tuner(Engine):
     def _conclude(self, trainer: Trainer) -> None:
         assert self._live is not None
         search = self._live.search
-        self._saved_in_search = search.saved_seconds
         self._heap_gain = self._live.page_faults.gain
+        at_best = (search.seconds - search.compile_seconds) * (search.speedup * self._heap_gain - 1)
+        self._saved_in_search = min(search.saved_seconds, at_best)  # a run's first steps overstate eager's time
         first_step = self._live.first_step
         self._live = None
         short_run = self._run_length if UNPAID in search.not_tried.values() else None

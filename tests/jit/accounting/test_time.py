@@ -225,12 +225,15 @@ def test_fit_speedup_is_the_ratio_of_whole_fits(wait, caplog):
     assert ("waits for its data loader" in before_the_end) == bool(wait)
 
 
-@pytest.mark.parametrize(("later", "gain"), [((6, 1), 10 / 6), ((5, 5), 1), ((9, 1), 10 / 9), ((12, 1), 1)])
-def test_the_heaps_trial_is_credited_only_with_time_that_left_the_kernel(later, gain, monkeypatch):
+@pytest.mark.parametrize(
+    ("steps", "later", "gain"),
+    [(15, (6, 1), 10 / 6), (15, (5, 5), 1), (15, (9, 1), 10 / 9), (15, (12, 1), 1), (6, (6, 1), 1)],
+)
+def test_the_heaps_trial_is_credited_only_with_time_that_left_the_kernel(steps, later, gain, monkeypatch):
     times = SimpleNamespace(system=0.0)
     monkeypatch.setattr(page_faults, "os", SimpleNamespace(times=lambda: times))
     faults = page_faults.PageFaults()
-    for seconds, in_kernel, keeps_heap in [(10, 5, False)] * 3 + [(3, 0, True), (*later, False)] * 3:
+    for seconds, in_kernel, keeps_heap in [(10, 5, False)] * steps + [(3, 0, True), (*later, False)] * 3:
         faults.start_batch()
         times.system += in_kernel
         faults.end_batch()
