@@ -8,7 +8,7 @@ from typing import TypeVar
 import fiddle as fdl
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only, rank_zero_warn
 
 import lit_jit
 from lit_jit.cli.console import json_line, print_text
@@ -31,7 +31,8 @@ def preview(config: fdl.Buildable, count: int, values: Values) -> None:
     data = _build(config.data) if hasattr(config, "data") else None
     if data is None or not hasattr(data, "preview"):
         raise RunError("This recipe has no SFTDataModule, so there is nothing to preview.")
-    objective = getattr(getattr(config, "model", None), "objective", None)
+    model = getattr(config, "model", None)
+    objective = getattr(model, "objective", None)
     if isinstance(data, lit_jit.SFTDataModule) and objective is not None:
         data.model_needs = ModelNeeds(pairs=_build(objective).takes_pairs)
     has_segments = "segments" in inspect.signature(data.preview).parameters  # a user's own may not
@@ -42,8 +43,12 @@ def preview(config: fdl.Buildable, count: int, values: Values) -> None:
     except DataError as error:
         rank_zero_info(f"The preview has no segments. {error}")
     options = {"segments": True} if has_segments and data.tokenizer is not None else {}
-    for example in list(data.preview(count, **options)):
+    examples = list(data.preview(count, **options))
+    for example in examples:
         print_text(json_line(example))
+    is_plain = objective is None and isinstance(model, fdl.Buildable) and fdl.get_callable(model) is lit_jit.CausalLM
+    if is_plain and any("rejected" in example for example in examples):
+        rank_zero_warn("Training would stop: these are preference pairs. Train on them with recipes.dpo.")
 
 
 def run(config: fdl.Buildable, saved: dict) -> object:

@@ -1,13 +1,9 @@
 """The LightningModule for fine-tuning a transformers language model."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from types import MappingProxyType
-from typing import Self
 
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from transformers.utils import ModelOutput
@@ -26,32 +22,26 @@ from lit_jit.lm.attention.probe import check_origin
 from lit_jit.lm.errors import ModelError
 from lit_jit.lm.generation.answering import generating
 from lit_jit.lm.generation.decode import Sampling
-from lit_jit.lm.internals import enable_checkpointing, is_checkpointed, max_length, rotary_thresholds
-from lit_jit.lm.lora import LoRA, add_adapters, base_of, has_adapters, warn_if_ignored
+from lit_jit.lm.holder import ModelHolder
+from lit_jit.lm.internals import max_length, rotary_thresholds
+from lit_jit.lm.lora import LoRA
 from lit_jit.lm.loss.averaging import StepAverage, total_norm
 from lit_jit.lm.loss.reference import without_reference
 from lit_jit.lm.objectives import CrossEntropy, Objective
 from lit_jit.lm.passes import Passes
 from lit_jit.lm.scoring import Evaluation, Scorer, ScoringSettings
-from lit_jit.lm.weights import base_model, markers, sharding
+from lit_jit.lm.weights import sharding
 from lit_jit.lm.weights.added_tokens import embedding_rows
-from lit_jit.lm.weights.load import LoadOptions, ModelOrName, is_name, load_model, tokenizer_for
-from lit_jit.lm.weights.multimodal import processor_files
-from lit_jit.lm.weights.origin import Origin
+from lit_jit.lm.weights.load import ModelOrName
 from lit_jit.lm.weights.precision import (
-    Fp16Stay,
-    WeightTypes,
-    bring_scales_along,
     check_has_adapters,
     check_updates,
-    is_quantized,
-    seen_as_fp32,
 )
 from lit_jit.optim import OptimSpec, configure, pytorch_adam_with_flat_lr, rounds_at_random
 from lit_jit.protocols import Compiles
 
 
-class CausalLM(LightningModule):
+class CausalLM(ModelHolder):
     """Trains on batches from `SFTDataModule`. Each optimizer step follows the mean over all its batches and ranks.
 
     Args:
@@ -71,14 +61,7 @@ class CausalLM(LightningModule):
         revision: The commit, tag or branch of a model on the hub.
     """
 
-    base_files: Mapping[str, bytes] = MappingProxyType({})  # that go along with the export
-    tokenizer_files: Mapping[str, bytes] | None = None  # the base's, once a run has read them
-    quantize: str | None = None
     sampling: Sampling | None = None  # of `predict`
-    chooses_markers = False  # its adapters came with no word on which tokens train
-    _markers: Sequence[int] = ()  # that train beside the adapters
-    _origin: Origin | None = None
-    _fp16_stay: Fp16Stay | None = None
 
     def __init__(
         self,
@@ -98,24 +81,21 @@ class CausalLM(LightningModule):
         objective: Objective | None = None,
         revision: str | None = None,
     ) -> None:
-        super().__init__()
         if not isinstance(objective, Objective | None):
             raise ModelError(f"objective is {objective!r}. Give an instance of a subclass of lit_jit.Objective.")
         check_kernel_name(attention)
-        self._scoring_settings = ScoringSettings.of(metrics, max_new_tokens)
-        # Under `trainer.init_module(empty_init=True)`, the weights stay in their files until they are sharded.
-        is_pending = is_name(model) and torch.get_default_device().type == "meta"
-        self.weight_types = dataclasses.replace(WeightTypes.of(quantize, dtype), is_pending=is_pending).for_lora(peft)
-        options = LoadOptions(trust_remote_code, revision, quantizes=quantize is not None)
-        self._origin = Origin.of(model, options)
-        self.quantize = quantize
-        with torch.device("cpu") if is_pending else nullcontext():
-            self.model = load_model(model, options, self.weight_types)
-            self.tokenizer = tokenizer_for(model, tokenizer, options)
-            self.base_files = processor_files(base_of(self.model))
-            if activation_checkpointing:
-                enable_checkpointing(self.model)
-            self.prepare_weights(peft, unmaps=is_name(model))
+        scoring_settings = ScoringSettings.of(metrics, max_new_tokens)
+        super().__init__(
+            model,
+            tokenizer,
+            peft=peft,
+            activation_checkpointing=activation_checkpointing,
+            trust_remote_code=trust_remote_code,
+            quantize=quantize,
+            dtype=dtype,
+            revision=revision,
+        )
+        self._scoring_settings = scoring_settings
         self.optim_spec = optim
         self.training_objective = CrossEntropy() if objective is None else objective
         self.last_evaluation = Evaluation()
@@ -129,56 +109,6 @@ class CausalLM(LightningModule):
         self._step_average = StepAverage()
         self._scorer: Scorer | None = None
         self._has_run = False
-
-    def prepare_weights(self, peft: LoRA | None, unmaps: bool = False) -> None:
-        """Adds adapters, and sets each weight's type. Adapters that the model has already are trained further."""
-        types = self.weight_types.for_lora(peft)
-        if is_quantized(self.model):
-            types = dataclasses.replace(types, frozen_bf16=True)
-        self.weight_types = types
-        if peft is not None:
-            self.chooses_markers = getattr(peft, "train_tokens", None) is None
-        if peft is not None and has_adapters(self.model):
-            warn_if_ignored(peft, self.model)
-        elif peft is not None:
-            with seen_as_fp32(self.model) if types.is_pending and not types.frozen_bf16 else nullcontext():
-                self.model = add_adapters(self.model, peft, self.tokenizer, self._is_of_0_3_0())
-            if self._origin:
-                self._origin.peft = peft
-        if has_adapters(self.model):
-            from lit_jit.lm.weights.wrappers import mend_wrappers  # it imports PEFT
-
-            mend_wrappers(self.model)
-        if not types.is_pending:
-            types.apply(self.model, unmaps)
-        self.strict_loading = not has_adapters(self.model)
-        self.model.train()
-
-    def train_markers(self, tokens: Sequence[int]) -> None:
-        """See `lit_jit.lm.weights.markers`."""
-        if not tokens or not has_adapters(self.model):
-            return
-        self._markers = sorted({*self._markers, *tokens})
-        if not set(tokens) <= set(markers.trained_tokens(self.model)):
-            self._leave_fp16()
-            self.model = markers.with_trained_tokens(self.model, list(tokens))
-            self.prepare_weights(None)
-            self._fit_to_fp16()
-
-    def match_checkpoint(self, checkpoint: dict) -> None:
-        """A run goes on with the class, the adapters, the tokens and the quantized layers that it began with."""
-        self.train_markers(checkpoint.get(formats.MARKERS_KEY, ()))
-        origin = self._origin
-        if formats.WHOLE_MODEL_KEY in checkpoint or not origin or not origin.differs_from_0_3_0(self.model):
-            return
-        checkpoints_activations = is_checkpointed(self.model)
-        self._leave_fp16()
-        self.model = origin.as_in_0_3_0(self.model, self.weight_types, list(checkpoint.get("state_dict", ())))
-        self.base_files = processor_files(base_of(self.model))
-        if checkpoints_activations:
-            enable_checkpointing(self.model)
-        self.prepare_weights(origin.peft, unmaps=origin.name is not None)
-        self._fit_to_fp16()
 
     def data_needs(self) -> ModelNeeds:
         return ModelNeeds(
@@ -197,35 +127,15 @@ class CausalLM(LightningModule):
 
     @override
     def configure_model(self) -> None:
-        types = self.weight_types
-        if self.device_mesh is not None and not sharding.is_sharded(self.model):
-            sharding.shard(self.model, self.device_mesh, types, computes_bf16=self.trainer.precision == "bf16-mixed")
-        elif types.is_pending:
-            types.apply(self.model, unmaps=True)
-        self.weight_types = dataclasses.replace(types, is_pending=False)
-        self._fit_to_fp16()
+        super().configure_model()
         trainer = attached_trainer(self)
         compilers = [each for each in (callbacks_of(trainer) if trainer else ()) if isinstance(each, Compiles)]
         self._passes.needs_few_shapes = any(each.compiles_each_shape() for each in compilers)
 
     @override
-    def teardown(self, stage: str) -> None:
-        self._leave_fp16()
-
-    @override
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        bring_scales_along(self.model)
-        return self
-
-    @override
     def configure_optimizers(self) -> OptimizerLRScheduler:
         check_has_adapters(self.model)
         return configure(self.optim_spec or pytorch_adam_with_flat_lr(), self)
-
-    def trains_in_bf16(self) -> bool:
-        """See `lit_jit.protocols.HasWeightTypes`."""
-        return self.weight_types.trains_bf16 and not has_adapters(self.model)
 
     @override
     def on_fit_start(self) -> None:
@@ -332,25 +242,17 @@ class CausalLM(LightningModule):
     @override
     def on_save_checkpoint(self, checkpoint: dict) -> None:
         checkpoint[formats.VERSION_KEY] = formats.CHECKPOINT.version
-        if not self._is_of_0_3_0():
-            checkpoint[formats.WHOLE_MODEL_KEY] = True
-        if self._markers:
-            checkpoint[formats.MARKERS_KEY] = list(self._markers)
+        super().on_save_checkpoint(checkpoint)
         if self.pair_reference:  # beside the weights, which any model must be able to load
             checkpoint |= self.pair_reference.state()
             checkpoint["state_dict"] = without_reference(checkpoint["state_dict"])
-        if has_adapters(self.model):
-            checkpoint["state_dict"] = base_model.without_frozen(checkpoint["state_dict"], self)
 
     @override
     def on_load_checkpoint(self, checkpoint: dict) -> None:
         formats.CHECKPOINT.upgrade(checkpoint, "This checkpoint", ModelError)
-        self.match_checkpoint(checkpoint)
         is_untrained = not self.pair_reference
         self.pair_reference.clear()
-        if has_adapters(self.model) and "state_dict" in checkpoint:
-            base_model.freeze_unsaved_tokens(checkpoint["state_dict"], self)
-            base_model.check_fits(checkpoint["state_dict"], self)
+        super().on_load_checkpoint(checkpoint)
         self.pair_reference.load(checkpoint)
         trainer = attached_trainer(self)
         data = prepared_data_of(trainer) if trainer and trainer.state.fn == "fit" else None
@@ -368,23 +270,6 @@ class CausalLM(LightningModule):
     def rehearse_attention(self, batch: Batch) -> list[Tensor]:
         """See `lit_jit.protocols.HasKernels`."""
         return self._passes.rehearse(batch, self._kernel(batch))
-
-    def _is_of_0_3_0(self) -> bool:
-        return self._origin is None or self._origin.is_of_0_3_0  # a pickle of that release has none
-
-    def _forget_given_experts(self) -> None:
-        if self._origin:
-            self._origin.experts = {}
-
-    def _fit_to_fp16(self) -> None:
-        trainer = attached_trainer(self)
-        if trainer and trainer.precision == "16-mixed":
-            self._fp16_stay = self._fp16_stay or Fp16Stay(self.model)
-
-    def _leave_fp16(self) -> None:
-        if self._fp16_stay:
-            self._fp16_stay.end()
-        self._fp16_stay = None
 
     def _why_not_packed(self, longest: int) -> str | None:
         return self._packing_check.why_not_packed(self.model, longest, is_ready=not self.weight_types.is_pending)

@@ -71,6 +71,13 @@ def test_a_resume_keeps_what_its_run_took_over(train):
     torch.testing.assert_close(weights(halves), weights(whole), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("recipe", [sft, dpo])
+def test_a_preview_of_pairs_says_where_training_would_refuse_them(recipe, saved, capsys):
+    _, answer, warnings = first_example(recipe, str(saved / "model"), PAIRS, capsys)
+    assert PAIRS[0]["chosen"] in answer
+    assert ("Training would stop" in warnings) == (recipe is sft)
+
+
 def test_the_users_templates_are_kept(train, capsys):
     train(sft, "first", table("question", "answer"), *TEMPLATES)
     for recipe, rows, prompt, answer in [

@@ -133,7 +133,9 @@ class Tokenizing:
         if held_out.total == self.reader.limit:  # a preview, which has not seen the rest
             return held_out
         if not held_out:
-            notices.add(f"{split.name} has one passage or prompt only, so nothing was held out. Give val_source.")
+            notices.add(
+                f"{split.name} has one passage or prompt only, so nothing was held out. Give val_source (--val-data)."
+            )
         else:
             advice.on_share_held_out(held_out, self.val_fraction, notices)
         return held_out

@@ -92,7 +92,7 @@ class Reference:
         if not all(key in self._by_pair for key in keys):
             raise ModelError(
                 "These pairs were not in the training or validation data when training began, so the starting model's "
-                "log-probabilities of them are unknown. Train with them among the sources of val_source."
+                "log-probabilities of them are unknown. Train with them in val_source (--val-data)."
             )
         values = torch.tensor([self._by_pair[key] for key in keys]).flatten()
         return values.to(batch["input_ids"].device, non_blocking=True)
