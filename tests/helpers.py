@@ -3,11 +3,13 @@
 import random
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
+from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
@@ -16,6 +18,18 @@ QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanit
 def full(*values, **options):
     """A case that only `make test-all` runs."""
     return pytest.param(*values, marks=pytest.mark.full, **options)
+
+
+def is_before(package, release):
+    return Version(version(package)).release < Version(release).release
+
+
+def needs(package, release, reason):
+    return pytest.mark.skipif(is_before(package, release), reason=f"before {package} {release}, {reason}")
+
+
+COMPILED_EXPERTS = needs("transformers", "5.23", "no compiler can follow the experts' backward pass in fp32")
+ADAPTED_EXPERTS = needs("peft", "0.19", "experts get no adapters by default")
 
 
 def trainer(**options):

@@ -38,7 +38,17 @@ from lit_jit.lm.generation import answering
 from lit_jit.lm.weights import precision
 from lit_jit.train import batch_size, hardware
 from recipes.squad import squad
-from tests.helpers import assert_same_state, full, pairs, questions, tiny_model, tiny_tokenizer, trainer
+from tests.helpers import (
+    ADAPTED_EXPERTS,
+    COMPILED_EXPERTS,
+    assert_same_state,
+    full,
+    pairs,
+    questions,
+    tiny_model,
+    tiny_tokenizer,
+    trainer,
+)
 from tests.jit.zoo import Task, cheap, stack
 from tests.lm.test_exact import assert_exact, data_for, one_step, reference
 from tests.lm.test_using import greedy
@@ -389,6 +399,8 @@ def test_a_recipe_quantizes_on_its_ranks_own_gpu(four_gpus, saved):
     assert four_gpus == {"cuda:3"}
 
 
+@ADAPTED_EXPERTS
+@COMPILED_EXPERTS
 def test_wrappers_compile_and_equal_pefts_own(tokenizer):
     def experts():
         model = tiny_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)

@@ -91,6 +91,12 @@ def was_loaded(model: PreTrainedModel) -> bool:
     return bool(model.name_or_path) and "_weight_conversions" in vars(model)
 
 
+def forget_mxfp4(model: PreTrainedModel) -> None:
+    """`save_pretrained` of transformers 5.17 tries to undo the dequantizing, and writes no experts."""
+    conversions = model._weight_conversions
+    model._weight_conversions = [each for each in conversions if "_blocks" not in "".join(each.source_patterns)]
+
+
 def has_built_in_adapter(model: PreTrainedModel) -> bool:
     """From transformers' own `add_adapter`, or from `from_pretrained` on an adapter's folder."""
     return model._hf_peft_config_loaded

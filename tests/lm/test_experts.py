@@ -14,13 +14,14 @@ from lit_jit import CausalLM, LoRA, ModelError, finetune
 from lit_jit.lm.weights import experts, precision
 from lit_jit.tolerances import distance
 from lit_jit.train import memory
-from tests.helpers import full, trainer
+from tests.helpers import ADAPTED_EXPERTS, full, needs, trainer
 from tests.jit.zoo import cheap
 from tests.lm import families
 from tests.lm.test_exact import data_for, one_step, reference
 
 bnb = pytest.importorskip("bitsandbytes")
 pytestmark = pytest.mark.filterwarnings("ignore:.*epoch has only")
+WHOLE_GRAPH = needs("torch", "2.11", "transformers reads the experts' address on a CPU, which breaks the graph")
 
 
 def adapted_parts(model):
@@ -37,6 +38,15 @@ def test_quantizing_in_parts_gives_bitsandbytes_own_result(monkeypatch):
     experts.quantize_experts(model, torch.device("cpu"))
     assert layer.gate_up_proj.data.equal(packed)
     assert experts.values_of(layer, "gate_up_proj").equal(bnb.functional.dequantize_4bit(packed, state))
+
+
+@pytest.mark.parametrize("width", [16, 64, 96])
+def test_there_is_a_warning_just_where_bitsandbytes_reads_weights_wrongly(width, recwarn):
+    model = families.build("qwen3_moe", hidden_size=width, moe_intermediate_size=width, head_dim=width)
+    values = model.model.layers[0].mlp.experts.down_proj.detach().clone()
+    CausalLM(model, quantize="nf4", peft=LoRA(2, experts=False))
+    is_wrong = distance(experts.values_of(model.model.layers[0].mlp.experts, "down_proj"), values) > 0.15
+    assert any("bitsandbytes>=0.51" in str(warning.message) for warning in recwarn) == is_wrong
 
 
 def test_each_layer_is_quantized_before_the_next_is_read(tmp_path, monkeypatch):
@@ -58,7 +68,7 @@ def test_each_layer_is_quantized_before_the_next_is_read(tmp_path, monkeypatch):
     assert all(map(precision.is_packed, experts.expert_weights(model).values()))
 
 
-@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=WHOLE_GRAPH)])
 @pytest.mark.parametrize("adapts", [False, True])
 def test_a_step_keeps_no_experts_for_the_backward_pass(adapts, compiles, tokenizer):
     class Watched(CausalLM):
@@ -120,6 +130,7 @@ def test_frozen_experts_stay_frozen_beside_a_shared_one_in_a_deep_model(tmp_path
     assert adapted_parts(peft.PeftModel.from_pretrained(families.build("qwen3_next", **deep), tmp_path)) == {"q_proj"}
 
 
+@ADAPTED_EXPERTS
 @pytest.mark.parametrize(
     ("name", "parts"), [("qwen3_moe", {"experts", "gate"}), ("gpt_oss", set()), ("qwen3_5_moe", set())]
 )
@@ -127,6 +138,7 @@ def test_none_keeps_the_choice_of_0_3_0(name, parts):
     assert adapted_parts(CausalLM(families.build(name), peft=LoRA()).model) == {"q_proj", *parts}
 
 
+@ADAPTED_EXPERTS
 @pytest.mark.parametrize("options", [{"dropout": 0.05}, {"dora": True}])
 def test_what_wrappers_cannot_do_names_the_setting(options):
     with pytest.raises(ModelError, match="lora_experts=false"):

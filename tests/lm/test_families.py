@@ -16,7 +16,19 @@ from lit_jit.data.packing.batches import lay_out
 from lit_jit.data.packing.paths import paths_of
 from lit_jit.lm.attention import kernels, probe
 from lit_jit.lm.attention.miniature import miniature
-from tests.helpers import assert_same_state, flat_gradient, full, own_loss, pairs, questions, tiny_model, trainer
+from tests.helpers import (
+    COMPILED_EXPERTS,
+    assert_same_state,
+    flat_gradient,
+    full,
+    is_before,
+    needs,
+    own_loss,
+    pairs,
+    questions,
+    tiny_model,
+    trainer,
+)
 from tests.jit.zoo import cheap
 from tests.lm import families
 from tests.lm.test_exact import ROWS, assert_exact, data_for, one_step, reference
@@ -24,10 +36,21 @@ from tests.lm.test_using import greedy
 from tests.train.jobs import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*epoch has only", "error:Using packing")
+PACKED_LFM2 = needs("transformers", "5.22", "LFM2's convolutions are not handed the tree")
 
 
-def each_family(*quick):
-    return pytest.mark.parametrize("name", [name if name in quick else full(name) for name in families.FAMILIES])
+def each_family(*quick, compiled=False):
+    def marks(name):
+        found = [] if name in quick else [pytest.mark.full]
+        if name == "lfm2":
+            found.append(PACKED_LFM2)
+        if compiled and name in families.WITH_EXPERTS:
+            found.append(COMPILED_EXPERTS)
+        if compiled and name == "qwen3_5":
+            found.append(needs("torch", "2.10", "its backward graph has a view that fails"))
+        return found
+
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in families.FAMILIES])
 
 
 def adapted(name, tokenizer, **options):
@@ -47,7 +70,7 @@ def test_shared_rows_are_exact(name, tokenizer):
     assert data.prepared_data.packing == "shared"
 
 
-@each_family("gpt_oss", "lfm2")
+@each_family("gpt_oss", "lfm2", compiled=True)
 def test_they_are_exact_with_adapters_compiled_and_checkpointed(name, tokenizer):
     module = adapted(name, tokenizer, activation_checkpointing=True)
     expected = reference(module.model, tokenizer)
@@ -56,6 +79,18 @@ def test_they_are_exact_with_adapters_compiled_and_checkpointed(name, tokenizer)
     assert (report.compiled_steps, report.graph_breaks, report.fallbacks) == (report.steps, 0, 0)
 
 
+@pytest.mark.skipif(not is_before("transformers", "5.22"), reason="make test-oldest runs this")
+@pytest.mark.parametrize(
+    ("name", "warning"), [("lfm2", "Using packing='padded'"), ("gpt_oss", "JitTransform: .*eager")]
+)
+def test_an_older_transformers_costs_speed_with_a_warning_and_stays_exact(name, warning, tokenizer):
+    module = adapted(name, tokenizer)
+    expected = reference(module.model, tokenizer)
+    with pytest.warns(UserWarning, match=warning):
+        assert_exact(one_step(module, data_for(tokenizer), cheap()), expected)
+
+
+@COMPILED_EXPERTS
 @pytest.mark.parametrize("kernel", ["sdpa", "flex"])
 def test_sinks_under_a_gpus_kernels(kernel, tokenizer, monkeypatch):
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
@@ -66,12 +101,14 @@ def test_sinks_under_a_gpus_kernels(kernel, tokenizer, monkeypatch):
     assert_exact(one_step(CausalLM(model, attention=kernel), data_for(tokenizer), transform), expected)
 
 
+@PACKED_LFM2
 def test_a_hybrid_takes_packed_rows_from_a_loader_that_does_not_know_it(tokenizer):
     model = families.build("lfm2")
     expected = reference(model, tokenizer)
     assert_exact(one_step(CausalLM(model), data_for(tokenizer, packing="packed").train_dataloader()), expected)
 
 
+@PACKED_LFM2
 def test_a_hybrids_paths_stay_in_proportion_to_its_examples(tokenizer):
     rows = [{"prompt": f"{n} " + "a" * length, "completion": "b"} for n, length in enumerate([900, *[70] * 30])]
     data = SFTDataModule(rows, tokenizer, val_fraction=0, seq_length=1024, micro_batch_size=4)
@@ -197,6 +234,7 @@ def test_named_targets_stay_in_the_language_model(name, tokenizer):
     assert all("language_model" in key for key in trained)
 
 
+@PACKED_LFM2
 def test_a_long_common_prefix_unfolds_to_a_bounded_size(tokenizer):
     rows = [{"prompt": "a" * 200 + str(n), "completion": "b"} for n in range(100)]
     data = SFTDataModule(rows, tokenizer, val_fraction=0, seq_length=512, micro_batch_size=1)
@@ -207,6 +245,7 @@ def test_a_long_common_prefix_unfolds_to_a_bounded_size(tokenizer):
 
 
 @pytest.mark.full
+@PACKED_LFM2
 def test_a_hybrid_is_exact_under_thunder(tokenizer):
     model = families.build("lfm2")
     expected = reference(model, tokenizer)

@@ -9,16 +9,22 @@ from safetensors.torch import load_file
 
 from lit_jit import CausalLM, finetune
 from lit_jit.tolerances import distance
-from tests.helpers import full
+from tests.helpers import ADAPTED_EXPERTS, needs
 from tests.lm import families
 from tests.released.freeze_families import RUNS, STEPS, parts, trained
 
+pytest.importorskip("bitsandbytes")
 pytestmark = pytest.mark.filterwarnings("ignore:.*epoch has only")
+TRUE_WEIGHTS = needs("bitsandbytes", "0.51", "weights of these widths are read wrongly")
+MARKS = {"experts": [ADAPTED_EXPERTS, TRUE_WEIGHTS], "towers": [TRUE_WEIGHTS]}
+
+
+def case(name, *values, is_full=False):
+    return pytest.param(name, *values, marks=[*MARKS.get(name, []), *[pytest.mark.full] * is_full])
 
 
 @pytest.fixture(autouse=True)
 def _frozen_files(_in_scratch):
-    pytest.importorskip("bitsandbytes")
     shutil.copytree(Path(__file__).parent / "0.3.0/families", ".", dirs_exist_ok=True)
 
 
@@ -34,7 +40,12 @@ def assert_ends_as_it_did(module, name):
 
 @pytest.mark.parametrize(
     ("name", "is_an_object"),
-    [*((name, False) for name in RUNS), ("experts", True), ("towers", True), full("whole", True)],
+    [
+        *(case(name, False) for name in RUNS),
+        case("experts", True),
+        case("towers", True),
+        case("whole", True, is_full=True),
+    ],
 )
 def test_a_run_resumes_twice_and_exports(name, is_an_object):
     family = RUNS[name][0]
@@ -49,7 +60,7 @@ def test_a_run_resumes_twice_and_exports(name, is_an_object):
     assert (folder / "model/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("name", ["hybrid", full("experts")])
+@pytest.mark.parametrize("name", ["hybrid", case("experts", is_full=True)])
 def test_a_plain_trainer_resumes_it_too(name):
     module, data, trainer = parts(name, RUNS[name][0], STEPS[1])
     trainer.fit(module, data, ckpt_path=f"{name}/begun.ckpt")

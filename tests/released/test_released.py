@@ -176,6 +176,7 @@ def test_what_pickles_name_is_still_found(release):
 
 @in_each_release_with("objects.pickle")
 def test_pickled_objects_train_on(release):
+    pytest.importorskip("kernels", reason="the transformers that made the pickled model names this package in it")
     theirs = unpickled(release / "objects.pickle", release)
     ours = freeze.used_objects(theirs["data"].source)
     for objects in (theirs, ours):

@@ -17,7 +17,7 @@ from lit_jit.data.encoding.vocabulary import Tokenizer, TokenizerOrName, load_to
 from lit_jit.data.errors import DataError
 from lit_jit.errors import reason_of
 from lit_jit.lm.errors import ModelError
-from lit_jit.lm.internals import set_attention
+from lit_jit.lm.internals import forget_mxfp4, set_attention
 from lit_jit.lm.lora import base_of, check_trainable, has_adapters
 from lit_jit.lm.weights import experts, multimodal, precision
 from lit_jit.lm.weights.added_tokens import pin_revision, resize_for_adapter
@@ -167,6 +167,8 @@ def _base_from_name(
         raise ModelError(
             f"{base.name} has no weights for {missing[0]}, which would start random. Use a causal LM's checkpoint."
         )
+    if stored == "mxfp4":
+        forget_mxfp4(model)
     pin_revision(model, base.revision)
     return model
 

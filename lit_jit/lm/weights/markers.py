@@ -55,7 +55,14 @@ def with_trained_tokens(model: PreTrainedModel, tokens: list[int]) -> PreTrained
     tokens = list(dict.fromkeys([*trained_tokens(model), *tokens]))
     adapters = {name: weight for name, weight in model.named_parameters() if adapter in name.split(".")}
     trains = {weight: weight.requires_grad for weight in model.parameters()}  # the user may have chosen
+    originals = {
+        name: layer.original_module
+        for name, layer in base_of(model).named_modules()
+        if isinstance(layer, peft.utils.ModulesToSaveWrapper)
+    }
     base = model.unload()
+    for name, original in originals.items():  # before 0.22, PEFT leaves the trained copies in their place
+        base.set_submodule(name, original)
     config.trainable_token_indices = token_rows(base, tokens, config)
     with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"), seen_unpacked(base):
         again = peft.get_peft_model(base, config, adapter, revision=config.revision)

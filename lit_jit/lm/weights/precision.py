@@ -188,6 +188,21 @@ def settle(model: PreTrainedModel) -> None:
         layer.quant_state = getattr(layer.weight, "quant_state", None)
         layer.compute_type_is_set = True
         layer.support_avx512bf16_for_cpu = False  # or validation would repack the weights into a form with no backward
+    states = [getattr(weight, "quant_state", None) for weight in model.parameters() if weight.is_cpu]
+    odd_widths = [state.shape[-1] for state in states if state and state.shape[-1] % state.blocksize]
+    if odd_widths and _misreads_odd_widths():
+        rank_zero_warn(
+            f"On this CPU, your bitsandbytes gives wrong values for this model's layers of width {odd_widths[0]}, so "
+            "the model will compute wrongly. Run: pip install 'bitsandbytes>=0.51'"
+        )
+
+
+def _misreads_odd_widths() -> bool:
+    """With AVX-512, bitsandbytes 0.50 takes the wrong scales in rows that are no whole number of blocks."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    values = torch.arange(1.0, 5.0, device="cpu").repeat_interleave(64).reshape(16, 16)  # exact in 4 bits
+    return not torch.allclose(dequantize_4bit(*quantize_4bit(values, blocksize=64, quant_type="nf4")), values)
 
 
 def bring_scales_along(model: PreTrainedModel) -> None:
