@@ -124,7 +124,8 @@ def test_a_graph_in_two_parts(call):
         nodes = [node for node in graph.graph.nodes if node.op.startswith("call")]
         split = split_module(graph, graph, lambda node: int(nodes.index(node) >= 5))
         for part in split.children():
-            examples = [node.meta["example_value"] for node in part.graph.find_nodes(op="placeholder")]
+            values = [node.meta["example_value"] for node in part.graph.find_nodes(op="placeholder")]
+            examples = [torch.empty(x.shape, dtype=x.dtype, requires_grad=x.requires_grad) for x in values]
             part.forward = compiled(part, examples)
         return split
 

@@ -10,8 +10,10 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lit_jit import JitTransform
 from lit_jit.jit.tuning.options import trimming
-from tests.helpers import trainer
+from tests.helpers import needs, trainer
 from tests.jit.zoo import VECTORS, Task, loader, stack
+
+RICH = needs("lightning", "2.5.3", "its own bar fails beside a new rich")
 
 
 class Logging(Task):
@@ -29,7 +31,7 @@ def fit(folder, *callbacks):
     return Path(logger.log_dir, "metrics.csv").read_text()
 
 
-@pytest.mark.parametrize("kind", [TQDMProgressBar, RichProgressBar])
+@pytest.mark.parametrize("kind", [TQDMProgressBar, pytest.param(RichProgressBar, marks=RICH)])
 def test_fewer_redraws_change_no_logged_value_and_the_bar_still_ends_full(kind, tmp_path, monkeypatch, capsys):
     if kind is RichProgressBar:
         pytest.importorskip("rich")
