@@ -93,8 +93,8 @@ def was_loaded(model: PreTrainedModel) -> bool:
 
 def forget_mxfp4(model: PreTrainedModel) -> None:
     """`save_pretrained` of transformers 5.17 tries to undo the dequantizing, and writes no experts."""
-    conversions = model._weight_conversions
-    model._weight_conversions = [each for each in conversions if "_blocks" not in "".join(each.source_patterns)]
+    conversions = vars(model).get("_weight_conversions", [])  # later releases drop the list themselves
+    conversions[:] = [each for each in conversions if "proj_blocks" not in "".join(each.source_patterns)]
 
 
 def has_built_in_adapter(model: PreTrainedModel) -> bool:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -209,7 +210,9 @@ def spawning(folder):
 
 @pytest.mark.parametrize("number", [full(signal.SIGINT), full(signal.SIGTERM)])
 def test_spawned_ranks_end_before_their_folder_is_free(number, tmp_path):
-    parent = forked(spawning, tmp_path / "run")
+    # Not from the fork server: its imports ask for CUDA, and a CUDA build of torch then refuses to fork again.
+    parent = multiprocessing.get_context("spawn").Process(target=spawning, args=(tmp_path / "run",))
+    parent.start()
     wait_for(lambda: len(steps_run(tmp_path / "run")) > 2, [parent])
     os.kill(parent.pid, number)
     finish([parent], 128 + number)
