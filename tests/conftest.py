@@ -26,6 +26,18 @@ def _leave_this_process_as_it_is(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_ranks_left_over():
+    """Lightning leaves its process group and its port behind, and a later test's ranks would wait there for ever."""
+    yield
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    for name in ("MASTER_PORT", "WORLD_SIZE", "NODE_RANK", "LOCAL_RANK"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
 def _no_plots(request, monkeypatch):
     """A plot takes longer than a tiny run. Tests that look at one are marked `plots`."""
     if not request.node.get_closest_marker("plots"):

@@ -103,7 +103,9 @@ def _signal_groups(job, processes):
 
 
 def _logs(job):
-    return "\n".join(job.file(number, "log").read_text()[-5000:] for number in range(job.ranks))
+    """One rank can fail before another has opened its log."""
+    logs = [job.file(number, "log") for number in range(job.ranks)]
+    return "\n".join(log.read_text()[-5000:] for log in logs if log.exists())
 
 
 def _assert_ends_with(status, job, processes):

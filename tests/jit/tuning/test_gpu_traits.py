@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -103,19 +101,15 @@ def test_cuda_graphs_race_only_where_a_second_pool_fits(free, as_on_cuda):
     assert ("second pool" in transform.report.not_tried.get("CUDA graphs", "")) == (free < 1000)
 
 
-@patch.dict(os.environ)  # Lightning leaves its port there
 def test_no_cuda_graphs_under_fsdp2(as_on_cuda):
     as_on_cuda(math.inf)
     options = {"build": lambda: Sharded(stack()), "shape": VECTORS}
     clock, transform = tuned()
-    try:
-        train(clock, transform, strategy=ModelParallelStrategy(1, 1), **options)
-        assert transform.report.plan.startswith("blocks")
-        assert transform.report.not_tried["CUDA graphs"] == "the model is sharded"
-        with pytest.warns(UserWarning, match="CUDA graphs cannot be used with FSDP2"):
-            train(*tuned(tune="blocks + CUDA graphs"), strategy=ModelParallelStrategy(1, 1), batches=2, **options)
-    finally:
-        torch.distributed.destroy_process_group()
+    train(clock, transform, strategy=ModelParallelStrategy(1, 1), **options)
+    assert transform.report.plan.startswith("blocks")
+    assert transform.report.not_tried["CUDA graphs"] == "the model is sharded"
+    with pytest.warns(UserWarning, match="CUDA graphs cannot be used with FSDP2"):
+        train(*tuned(tune="blocks + CUDA graphs"), strategy=ModelParallelStrategy(1, 1), batches=2, **options)
 
 
 def test_buckets_are_for_ddp():
